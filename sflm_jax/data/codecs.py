@@ -1,0 +1,141 @@
+"""Text to ids and back for each task: all that a trained model needs to know of its data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sflm_jax.data.puzzles import parse_puzzle
+from sflm_jax.data.settings import DataSettings
+from sflm_jax.data.sudoku import to_array
+from sflm_jax.data.tokenizer import Tokenizer, load_tokenizer
+from sflm_jax.errors import UserError
+from sflm_jax.tokens import FREE, Vocabulary
+
+Ids = Sequence[int] | np.ndarray
+
+
+class TextCodec:
+    """BOS, a stretch of the documents with an EOS after each, EOS."""
+
+    task = "text"
+
+    def __init__(self, *, tokenizer: Tokenizer, length: int) -> None:
+        self.tokenizer, self.length = tokenizer, length
+        self.vocabulary = Vocabulary(size=tokenizer.size, bos=tokenizer.boundary)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return [self.vocabulary.bos, *self.encode(text)]
+
+    def decode(self, ids: Ids, *, special: bool = False) -> str:
+        return self.tokenizer.decode(ids, special=special, boundary="\n\n")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"task": self.task, "length": self.length, "tokenizer": self.tokenizer.json}
+
+
+class PairsCodec:
+    """BOS, prompt, separator, answer, EOS, padding."""
+
+    task = "pairs"
+
+    def __init__(self, *, tokenizer: Tokenizer, length: int, separator: str) -> None:
+        self.tokenizer, self.length, self.separator = tokenizer, length, separator
+        self.vocabulary = Vocabulary(
+            size=tokenizer.size, bos=tokenizer.boundary, stop=tokenizer.boundary, pad=tokenizer.pad
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return [self.vocabulary.bos, *self.encode(text.strip()), *self.encode(self.separator)]
+
+    def decode(self, ids: Ids, *, special: bool = False) -> str:
+        # As in the paper's grading, what follows an EOS runs on without a break.
+        return self.tokenizer.decode(ids, special=special, boundary="")
+
+    def to_dict(self) -> dict[str, Any]:
+        layout = {"length": self.length, "separator": self.separator}
+        return {"task": self.task, **layout, "tokenizer": self.tokenizer.json}
+
+
+class SudokuCodec:
+    """BOS, puzzle, BOS, solution, with a separator between rows; or, in place, the bare cells.
+
+    Id 0 is a blank, 1 to `size` are the digits, and the row separator and BOS follow.
+    """
+
+    task = "sudoku"
+
+    def __init__(self, *, size: int, in_place: bool) -> None:
+        self.size, self.in_place = size, in_place
+        self.vocabulary = Vocabulary(size=size + 3, bos=size + 2)
+        cells = np.arange(size * size)
+        self._cells = cells if in_place else cells + cells // size  # Their places in a grid's ids.
+        self._grid_length = int(self._cells[-1]) + 1
+        self.length = self._grid_length if in_place else 2 * (1 + self._grid_length)
+
+    def encode(self, text: str) -> list[int]:
+        return self._grids(to_array(parse_puzzle(text, self.size))[None])[0].tolist()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        if self.in_place:
+            return [token or FREE for token in self.encode(text)]
+        return [self.vocabulary.bos, *self.encode(text), self.vocabulary.bos]
+
+    def examples(self, puzzles: np.ndarray, solutions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and mask for grids of digits with shape [batch, cells]."""
+        if self.in_place:
+            return self._grids(solutions), puzzles == 0
+        bos = np.full((len(puzzles), 1), self.vocabulary.bos, np.int32)
+        tokens = np.hstack([bos, self._grids(puzzles), bos, self._grids(solutions)])
+        mask = np.arange(self.length) >= self.length - self._grid_length
+        return tokens, np.tile(mask, (len(puzzles), 1))
+
+    def solution(self, ids: Ids) -> str:
+        """The digits of a whole example's solution; 0 where a token is missing or no digit."""
+        ids = np.asarray(ids).tolist()[self.length - self._grid_length :]
+        tokens = (ids[place] if place < len(ids) else 0 for place in self._cells)
+        return "".join(str(token) if 0 < token <= self.size else "0" for token in tokens)
+
+    def decode(self, ids: Ids, *, special: bool = False) -> str:
+        if not special:
+            return self.solution(ids)
+        spellings = dict(enumerate([*"0123456789"[: self.size + 1], "|", "[BOS]"]))
+        return "".join(spellings.get(token, "?") for token in np.asarray(ids).tolist())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"task": self.task, "size": self.size, "in_place": self.in_place}
+
+    def _grids(self, digits: np.ndarray) -> np.ndarray:
+        ids = np.full((len(digits), self._grid_length), self.size + 1, np.int32)
+        ids[:, self._cells] = digits
+        return ids
+
+
+Codec = TextCodec | PairsCodec | SudokuCodec
+
+
+def make_codec(settings: DataSettings) -> Codec:
+    """The codec that `prepare` would give, without reading any data."""
+    if settings.task == "sudoku":
+        return SudokuCodec(size=settings.sudoku.size, in_place=settings.sudoku.in_place)
+    if settings.length < 3:
+        raise UserError(f"data.length={settings.length} is all BOS and EOS. Use 3 or more.")
+    tokenizer = load_tokenizer(settings.tokenizer)
+    if settings.task == "pairs":
+        return PairsCodec(tokenizer=tokenizer, length=settings.length, separator=settings.separator)
+    return TextCodec(tokenizer=tokenizer, length=settings.length)
+
+
+def codec_from_dict(saved: dict[str, Any]) -> Codec:
+    """The inverse of a codec's `to_dict`."""
+    fields = dict(saved)
+    if "tokenizer" in fields:
+        fields["tokenizer"] = Tokenizer(fields["tokenizer"])
+    classes = {"text": TextCodec, "pairs": PairsCodec, "sudoku": SudokuCodec}
+    return classes[fields.pop("task")](**fields)

@@ -1,0 +1,115 @@
+"""Reads records from one text, JSON Lines or Parquet file, in bounded memory."""
+
+import contextlib
+import gzip
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from sflm_jax.errors import UserError
+
+Record = tuple[str, ...]
+
+_FRAGMENT_CHARACTERS = 2**16
+# Tokenizers split between a word and the space after it anyway, so a cut there changes no token.
+_UP_TO_LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+class Fragment(str):
+    """Part of a long document, which goes on in the next record."""
+
+
+@contextlib.contextmanager
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """Opens UTF-8 text, gzipped if it is named so, dropping a BOM and normalising line ends."""
+    opener: Any = gzip.open if str(path).lower().endswith(".gz") else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise UserError(f"{path} is not UTF-8 near {near!r}. Save it as UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
+
+
+def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record:
+    """The row's text in the given columns."""
+    for column in columns:
+        if column not in row:
+            raise UserError(
+                f"{where} has no column {column!r}, only {list(row)}. Name the right one in "
+                "data.text_column, or for pairs in data.prompt_column and data.answer_column."
+            )
+        if not isinstance(row[column], str):
+            raise UserError(
+                f"{where}: {column!r} is {row[column]!r:.60}, not text. "
+                "Mend or remove the row, or choose another column."
+            )
+    return tuple([row[column] for column in columns])
+
+
+def _read_text(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+    if len(columns) > 1:
+        raise UserError(f"{path} is plain text, without columns {columns}. Use JSONL or Parquet.")
+    with open_text(path) as file:
+        text = file.read(_FRAGMENT_CHARACTERS)
+        while more := file.read(_FRAGMENT_CHARACTERS):
+            cut = match.end() if (match := _UP_TO_LAST_WORD_END.match(text)) else len(text)
+            yield (Fragment(text[:cut]),)
+            text = text[cut:] + more
+        yield (text,)
+
+
+def _read_json_lines(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            if not isinstance(row, dict):
+                raise UserError(
+                    f"{path}, line {number} is not a JSON object: {line.strip()[:60]!r}. "
+                    'Write one whole object a line, such as {"text": "..."}.'
+                )
+            yield select(row, columns, f"{path}, line {number}")
+
+
+def _read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        # Buffered reads keep memory flat even when the file is one huge row group.
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            select(dict.fromkeys(file.schema_arrow.names, ""), columns, str(path))
+            batches = file.iter_batches(256, columns=list(set(columns)), use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield select(row, columns, f"{path}, row {number}")
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read {path} as Parquet ({error}). Get a whole copy.") from error
+
+
+Reader = Callable[[Path, Sequence[str]], Iterator[Record]]
+READERS: dict[str, Reader] = {
+    ".txt": _read_text,
+    ".md": _read_text,
+    ".jsonl": _read_json_lines,
+    ".ndjson": _read_json_lines,
+    ".json": _read_json_lines,
+    ".parquet": _read_parquet,
+}
+
+
+def suffix(name: str) -> str:
+    """The part of a file's name that tells its format."""
+    return Path(name.lower().removesuffix(".gz")).suffix

@@ -1,0 +1,99 @@
+"""Seeded Sudoku puzzles with one solution each. Random numbers are drawn as in the paper."""
+
+import random
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from sflm_jax.data import sudoku
+from sflm_jax.data.settings import SudokuSettings
+from sflm_jax.errors import UserError
+
+_GRIDS = {4: 288, 6: 28_200_960}  # How many complete grids exist.
+_PUZZLES_PER_JOB = 2000
+
+
+def generate(settings: SudokuSettings, seed: int) -> np.ndarray:
+    """Puzzles and their distinct solutions, [count, 2, cells]; the validation set comes last."""
+    import joblib
+
+    size, count = settings.size, settings.train_puzzles + settings.validation_puzzles
+    if settings.clues >= size * size:
+        raise UserError(
+            f"data.sudoku.clues={settings.clues} leaves nothing to solve in a {size}x{size} grid. "
+            f"Use fewer than {size * size}, such as {size * size // 2}."
+        )
+    if count > _GRIDS.get(size, count):
+        raise UserError(
+            f"Only {_GRIDS[size]:,} different {size}x{size} grids exist, but data.sudoku."
+            f"train_puzzles and validation_puzzles add up to {count:,}. Ask for fewer."
+        )
+    by_solution: dict[bytes, np.ndarray] = {}
+    first = seed
+    with tqdm(desc="Making puzzles", total=count, unit=" puzzles", disable=None) as progress:
+        while missing := count - len(by_solution):
+            seeds = range(first, first := first + max(missing, 100))
+            jobs = [seeds[i : i + _PUZZLES_PER_JOB] for i in range(0, len(seeds), _PUZZLES_PER_JOB)]
+            # joblib starts fresh interpreters, which is safe beside JAX and needs no main guard.
+            run = joblib.Parallel(min(len(jobs), joblib.cpu_count()), return_as="generator")
+            for pairs in run(joblib.delayed(_make)(size, settings.clues, job) for job in jobs):
+                for pair in pairs:
+                    if len(by_solution) < count:
+                        by_solution.setdefault(pair[1].tobytes(), pair)
+                progress.update(len(by_solution) - progress.n)
+    puzzles = list(by_solution.values())
+    random.Random(seed).shuffle(puzzles)
+    return np.stack(puzzles)
+
+
+def _make(size: int, clues: int, seeds: range) -> np.ndarray:
+    grids, orders = [], []
+    for seed in seeds:
+        rng = random.Random(seed)
+        grids.append(_fill(size, rng))
+        orders.append(list(range(size * size)))
+        rng.shuffle(orders[-1])
+    solutions = np.array(grids, np.uint8)
+    return np.stack([_blank(solutions, np.array(orders), clues), solutions], 1)
+
+
+def _fill(size: int, rng: random.Random) -> list[int]:
+    """A complete grid, by backtracking in row order with the digits shuffled at each visit."""
+    units_of_cells = sudoku.units_of_cells(size).tolist()
+    grid, used = [0] * (size * size), [0] * (3 * size)
+    bits = [1 << digit for digit in range(size)]
+
+    def fill_from(cell: int) -> bool:
+        if cell == len(grid):
+            return True
+        row, column, box = units_of_cells[cell]
+        in_row, in_column, in_box = used[row], used[column], used[box]
+        taken = in_row | in_column | in_box
+        order = bits.copy()
+        rng.shuffle(order)
+        for bit in order:
+            if not bit & taken:
+                used[row], used[column], used[box] = in_row | bit, in_column | bit, in_box | bit
+                if fill_from(cell + 1):
+                    grid[cell] = bit.bit_length()
+                    return True
+        used[row], used[column], used[box] = in_row, in_column, in_box
+        return False
+
+    fill_from(0)
+    return grid
+
+
+def _blank(solutions: np.ndarray, orders: np.ndarray, clues: int) -> np.ndarray:
+    """Blanks each grid's cells in its order, skipping any that would allow a second solution."""
+    puzzles = solutions.copy()
+    for cells in orders.T:
+        (rows,) = np.nonzero(np.count_nonzero(puzzles, axis=1) > clues)
+        if not len(rows):
+            break
+        # The puzzle has one solution so far, so a second one would have to differ in this cell.
+        boards = sudoku.to_boards(puzzles[rows])
+        boards[cells[rows], np.arange(len(rows))] ^= 2 ** int(solutions.max()) - 1
+        unique = rows[sudoku.search(boards)[0] == 0]
+        puzzles[unique, cells[unique]] = 0
+    return puzzles

@@ -1,0 +1,115 @@
+"""A shard: a folder of flat, append-only arrays with a manifest that says how much is valid."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import logging
+import os
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from sflm_jax.errors import UserError
+
+FORMAT = 1
+
+
+class Shard:
+    """What was appended after the last `commit` is dropped when writing resumes."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._manifest = directory / "manifest.json"
+        self._files: dict[str, BinaryIO] = {}
+        try:
+            manifest = json.loads(self._manifest.read_text())
+        except (FileNotFoundError, ValueError):
+            manifest = {}
+        if manifest.get("format") != FORMAT or not all(
+            map(self._is_whole, manifest["arrays"].items())
+        ):
+            manifest = {}
+        self.arrays: dict[str, dict[str, Any]] = manifest.get("arrays", {})
+        self.progress: dict[str, Any] = manifest.get("progress", {})  # The builder's own notes.
+        self.complete: bool = manifest.get("complete", False)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if not self.count(name):
+            return np.zeros(0, np.int64)
+        dtype = self.arrays[name]["dtype"]
+        return np.asarray(np.memmap(self._path(name), dtype, "r", shape=self.count(name)))
+
+    def count(self, name: str) -> int:
+        return self.arrays[name]["count"] if name in self.arrays else 0
+
+    def append(self, name: str, values: np.ndarray) -> None:
+        entry = self.arrays.setdefault(name, {"dtype": values.dtype.str, "count": 0, "crc32": 0})
+        if name not in self._files:
+            self._files[name] = self._path(name).open("ab")
+            self._files[name].truncate(entry["count"] * values.itemsize)
+        self._files[name].write(values.data)
+        entry["count"] += values.size
+        entry["crc32"] = zlib.crc32(values.data, entry["crc32"])
+
+    def commit(self, *, complete: bool = False) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        self.complete = complete
+        state = {"complete": complete, "arrays": self.arrays, "progress": self.progress}
+        draft = self._manifest.with_suffix(".tmp")
+        draft.write_text(json.dumps({"format": FORMAT, **state}, indent=1))
+        draft.replace(self._manifest)
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _path(self, name: str) -> Path:
+        return self.directory / f"{name}.bin"
+
+    def _is_whole(self, item: tuple[str, dict[str, Any]]) -> bool:
+        path, entry = self._path(item[0]), item[1]
+        size = entry["count"] * np.dtype(entry["dtype"]).itemsize
+        return path.exists() and path.stat().st_size >= size
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def cached(cache: Path, task: str, recipe: Any, build: Callable[[Shard], None]) -> Shard:
+    """The shard for a recipe, which `build` writes or resumes unless it is complete."""
+    import filelock
+
+    directory = cache / f"{task}-v{FORMAT}-{digest(recipe)}"
+    try:
+        # A complete shard needs no lock, so a cache may be read-only.
+        if (shard := Shard(directory)).complete:
+            return shard
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(directory / "lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            logging.getLogger(__name__).warning("Waiting for another job to prepare %s", directory)
+            lock.acquire()
+        try:
+            with contextlib.closing(Shard(directory)) as shard:
+                if not shard.complete:
+                    build(shard)
+                    shard.commit(complete=True)
+        finally:
+            lock.release()
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise UserError(
+            f"Cannot write the prepared data to {directory}: {error.strerror or error}. "
+            + ("Free some space and run again to resume, or set" if full else "Set")
+            + " data.cache_dir to another folder."
+        ) from error
+    return shard
