@@ -1,0 +1,162 @@
+"""GPT-2 for scoring: the hub's files in, next-token losses out, all in float32."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import safetensors
+import tokenizers
+from jaxtyping import Array, Float, Int
+
+from sflm_jax.errors import UserError
+
+FILES = ("config.json", "tokenizer.json", "model.safetensors")
+HEAD_TILE = 256  # Positions whose logits exist at once: 51 MB for GPT-2's vocabulary.
+
+# What the forward pass implements. These are also the defaults of a config that omits them.
+_ARCHITECTURE = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+Weights = dict[str, Array]  # Under the names that the hub's files use.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPT2:
+    tokenizer: tokenizers.CompiledTokenizer
+    eos: int
+    context: int
+    heads: int
+    outer: Weights = dataclasses.field(repr=False)  # Embeddings and the last norm.
+    blocks: list[Weights] = dataclasses.field(repr=False)
+
+    def next_token_nll(self, tokens: Int[Array, "b l"]) -> Float[Array, "b l-1"]:
+        """-ln p(token | those before it). Attention is causal, so right padding is harmless."""
+        # Accelerators otherwise round the inputs of a float32 matmul to fewer bits.
+        with jax.default_matmul_precision("highest"):
+            hidden = _embed(self.outer, tokens)
+            # One compiled block serves all; a scan would need a stacked copy of the weights.
+            for block in self.blocks:
+                hidden = _block(block, hidden, self.heads)
+            return _head_nll(self.outer, hidden, jnp.roll(tokens, -1, axis=1))[:, :-1]
+
+
+def load(name: str) -> GPT2:
+    """Reads a model of the GPT-2 family from a local folder or else from the Hugging Face hub."""
+    try:
+        config = json.loads(_find(name, "config.json").read_text())
+        for key, supported in _ARCHITECTURE.items():
+            if config.get(key, supported) != supported:
+                raise UserError(f"its {key} is {config[key]!r}, not {supported!r}")
+        tokenizer = tokenizers.Tokenizer.from_file(_find(name, "tokenizer.json")).compile()
+        if tokenizer.get_vocab_size() > config["vocab_size"]:
+            raise UserError("its tokenizer has more tokens than its embedding table")
+        outer, blocks = _read_weights(_find(name, "model.safetensors"), config)
+        return GPT2(
+            tokenizer=tokenizer,
+            eos=config["eos_token_id"],
+            context=config["n_positions"],
+            heads=config["n_head"],
+            outer=outer,
+            blocks=blocks,
+        )
+    except (ValueError, KeyError, safetensors.SafetensorError) as error:
+        cause = f"its config.json lacks {error}" if isinstance(error, KeyError) else error
+        raise UserError(
+            f"Cannot load the judge {name!r}: {cause}.\nName a GPT-2 model on the Hugging Face "
+            f"hub, or a folder that holds its {', '.join(FILES)}. On a machine with a network, "
+            f"this makes one: hf download openai-community/gpt2-large {' '.join(FILES)} "
+            "--local-dir gpt2-large"
+        ) from error
+
+
+def _find(name: str, file: str) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        if not (folder / file).is_file():
+            raise UserError(f"the folder has no {file}")
+        return folder / file
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except Exception as error:  # The hub's and its HTTP clients' errors share no other base.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"it is no folder, and {file} could not be fetched ({reason})") from error
+
+
+def _read_weights(path: Path, config: dict) -> tuple[Weights, list[Weights]]:
+    width = config["n_embd"]
+    inner = config.get("n_inner") or 4 * width
+    outer_shapes = {
+        "wte.weight": (config["vocab_size"], width),
+        "wpe.weight": (config["n_positions"], width),
+        "ln_f.weight": (width,),
+        "ln_f.bias": (width,),
+    }
+    block_shapes: dict[str, tuple[int, ...]] = {}
+    for layer, shape in {
+        "ln_1": (width,),
+        "attn.c_attn": (width, 3 * width),
+        "attn.c_proj": (width, width),
+        "ln_2": (width,),
+        "mlp.c_fc": (width, inner),
+        "mlp.c_proj": (inner, width),
+    }.items():
+        block_shapes |= {f"{layer}.weight": shape, f"{layer}.bias": shape[-1:]}
+
+    with safetensors.safe_open(path, "flax") as file:
+        stored = {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118
+
+        def read(key: str, shape: tuple[int, ...]) -> Array:
+            if key not in stored or (weight := file.get_tensor(stored[key])).shape != shape:
+                raise UserError(f"its weights have no {key} of shape {shape}")
+            return weight.astype(jnp.float32)
+
+        return {key: read(key, shape) for key, shape in outer_shapes.items()}, [
+            {key: read(f"h.{index}.{key}", shape) for key, shape in block_shapes.items()}
+            for index in range(config["n_layer"])
+        ]
+
+
+def _norm(weights: Weights, name: str, x: Float[Array, "b l d"]) -> Float[Array, "b l d"]:
+    x = jax.nn.standardize(x - x.mean(-1, keepdims=True), epsilon=1e-5)
+    return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+
+def _dense(weights: Weights, name: str, x: Float[Array, "b l i"]) -> Float[Array, "b l o"]:
+    return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+
+@jax.jit
+def _embed(weights: Weights, tokens: Int[Array, "b l"]) -> Float[Array, "b l d"]:
+    return weights["wte.weight"][tokens] + weights["wpe.weight"][: tokens.shape[1]]
+
+
+@functools.partial(jax.jit, static_argnames="heads")
+def _block(weights: Weights, x: Float[Array, "b l d"], heads: int) -> Float[Array, "b l d"]:
+    qkv = _dense(weights, "attn.c_attn", _norm(weights, "ln_1", x))
+    query, key, value = jnp.unstack(qkv.reshape(*x.shape[:2], 3, heads, -1), axis=2)
+    attended = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+    x += _dense(weights, "attn.c_proj", attended.reshape(x.shape))
+    inner = jax.nn.gelu(_dense(weights, "mlp.c_fc", _norm(weights, "ln_2", x)), approximate=True)
+    return x + _dense(weights, "mlp.c_proj", inner)
+
+
+@jax.jit
+def _head_nll(
+    weights: Weights, hidden: Float[Array, "b l d"], targets: Int[Array, "b l"]
+) -> Float[Array, "b l"]:
+    def nll(position: tuple[Float[Array, " d"], Int[Array, ""]]) -> Float[Array, ""]:
+        state, target = position
+        logits = weights["wte.weight"] @ state
+        return jax.nn.logsumexp(logits) - logits[target]
+
+    states = _norm(weights, "ln_f", hidden).reshape(targets.size, -1)
+    return jax.lax.map(nll, (states, targets.ravel()), batch_size=HEAD_TILE).reshape(targets.shape)

@@ -1,0 +1,109 @@
+"""Generative perplexity of samples under a GPT-2 judge, always with their unigram entropy."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.stats
+from jaxtyping import Bool, Float, Int
+from tqdm.auto import tqdm
+
+from sflm_jax.errors import UserError
+from sflm_jax.evaluation import gpt2, intervals
+
+SHORTEST_PADDED_LENGTH = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scores:
+    nll: Float[np.ndarray, " texts"]  # In nats, summed over each text's targets.
+    targets: Int[np.ndarray, " texts"]
+
+
+class Judge:
+    """A GPT-2 model, named as on the hub or by a local folder. Build it once; it holds weights."""
+
+    def __init__(self, name: str = "openai-community/gpt2-large") -> None:
+        self.name = name
+        self.model = gpt2.load(name)
+
+    def score(self, texts: Sequence[str], batch_size: int = 4) -> Scores:
+        """Scores each text alone, cut to the judge's context. Decode with special tokens kept."""
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError("The judge scores a list of strings. Decode token ids first.")
+        if batch_size < 1:
+            raise UserError(f"batch_size={batch_size} is too small. Use 1 or more.")
+        encodings = self.model.tokenizer.encode_batch(
+            list(texts), add_special_tokens=False, padding=None, truncation=None
+        )
+        rows = [np.array(encoding.ids[: self.model.context], np.int32) for encoding in encodings]
+        masks = [_target_mask(row, self.model.eos) for row in rows]
+
+        # Padding to a power of two keeps the compiled shapes few.
+        by_length = collections.defaultdict(list)
+        for index, row in enumerate(rows):
+            length = max(_next_power_of_two(len(row)), SHORTEST_PADDED_LENGTH)
+            by_length[min(length, self.model.context)].append(index)
+
+        nll = np.zeros(len(rows))
+        with tqdm(desc="Judging samples", total=len(rows), leave=False, delay=1) as progress:
+            for length, indices in by_length.items():
+                size = min(batch_size, _next_power_of_two(len(indices)))
+                for start in range(0, len(indices), size):
+                    batch = indices[start : start + size]
+                    losses = self._losses([rows[index] for index in batch], (size, length))
+                    for index, loss in zip(batch, losses, strict=True):
+                        nll[index] = loss[masks[index]].sum()
+                    progress.update(len(batch))
+        return Scores(nll=nll, targets=np.array([mask.sum() for mask in masks], int))
+
+    def _losses(
+        self, rows: list[Int[np.ndarray, " _"]], shape: tuple[int, int]
+    ) -> list[Float[np.ndarray, " _"]]:
+        """The loss of each row's tokens after the first, computed in a batch padded to `shape`."""
+        tokens = np.zeros(shape, np.int32)
+        for slot, row in enumerate(rows):
+            tokens[slot, : len(row)] = row
+        losses = np.asarray(self.model.next_token_nll(jnp.asarray(tokens)), np.float64)
+        return [losses[slot, : len(row[1:])] for slot, row in enumerate(rows)]
+
+
+def summarise(
+    scores: Scores, token_rows: Sequence[Sequence[int]] | Int[np.ndarray, "texts length"]
+) -> dict[str, float]:
+    """exp(total NLL / total targets) with its 95% interval, and the mean unigram entropy.
+
+    `token_rows` holds the same samples as the generating model's own ids, special ones included.
+    """
+    if len(token_rows) != len(scores.nll):
+        raise UserError(
+            f"Got {len(token_rows)} rows of tokens for {len(scores.nll)} scored texts. "
+            "Pass the rows that the texts were decoded from."
+        )
+    scored = scores.targets > 0
+    if not scored.any():
+        raise UserError(
+            "No sample has a token to score: the first token is only context. "
+            "Generate longer samples."
+        )
+    low, high = intervals.bootstrap_ratio(scores.nll[scored], scores.targets[scored])
+    frequencies = (np.unique(np.asarray(row), return_counts=True)[1] for row in token_rows)
+    return {
+        "generative_perplexity": float(np.exp(scores.nll.sum() / scores.targets.sum())),
+        "generative_perplexity_low": float(np.exp(low)),
+        "generative_perplexity_high": float(np.exp(high)),
+        "entropy": float(np.mean([scipy.stats.entropy(counts) for counts in frequencies])),
+        "judged_tokens": int(scores.targets.sum()),
+    }
+
+
+def _target_mask(row: Int[np.ndarray, " n"], eos: int) -> Bool[np.ndarray, " n-1"]:
+    """Which of row[1:] count: all but EOS, plus the first EOS unless the row opens with it."""
+    is_eos = row == eos
+    return (~is_eos | (np.cumsum(is_eos) == 1))[1:]
+
+
+def _next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
