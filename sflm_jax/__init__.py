@@ -1,0 +1,42 @@
+"""Hyperspherical flow language models and their baselines."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sflm_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from sflm_jax import sphere
+    from sflm_jax.config import default_config
+    from sflm_jax.model import LanguageModel, load
+    from sflm_jax.runs import evaluate, train
+    from sflm_jax.storage import export
+
+__all__ = [
+    "LanguageModel",
+    "UserError",
+    "default_config",
+    "evaluate",
+    "export",
+    "load",
+    "sphere",
+    "train",
+]
+
+# JAX takes seconds to import, so each name is fetched on first use.
+_HOMES = {
+    "LanguageModel": "model",
+    "default_config": "config",
+    "evaluate": "runs",
+    "export": "storage",
+    "load": "model",
+    "train": "runs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sphere":
+        return importlib.import_module("sflm_jax.sphere")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"sflm_jax.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'sflm_jax' has no attribute {name!r}")

@@ -1,5 +1,13 @@
-"""The one exception for faults that the user can mend."""
+"""The exceptions that the command line shows as one message."""
 
 
 class UserError(ValueError):
     """Bad input. The message names the cause and a way out; the command line shows it alone."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped on a signal, after saving a checkpoint."""
+
+    def __init__(self, step: int, signal: int) -> None:
+        super().__init__(f"Stopped and saved at step {step}. The same command resumes.")
+        self.signal = signal

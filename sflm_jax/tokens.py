@@ -14,6 +14,7 @@ class Vocabulary:
     bos: int
     stop: int | None = None  # Ends an answer, so a left-to-right sampler may stop at it.
     pad: int | None = None  # Follows `stop`.
+    last_is_spare: bool = False  # No example holds the last id, so it can serve as a mask.
 
     def __post_init__(self) -> None:
         # JAX clamps an out-of-range lookup silently, so this is the only place it would show.

@@ -1,0 +1,79 @@
+"""What the code runs on: the platform, its memory, and the other hosts."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from sflm_jax.paths import cache_root
+
+_target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
+
+
+def platform() -> str:
+    """Which of cpu, gpu and tpu to choose dtypes, tile sizes and kernels for."""
+    return _target.get() or jax.default_backend()
+
+
+@contextlib.contextmanager
+def targeting(name: str) -> Iterator[None]:
+    """Makes those choices for another platform, to plan or lower for it without having it."""
+    token = _target.set(name)
+    jax.clear_caches()  # JAX's traces do not know of this setting.
+    try:
+        yield
+    finally:
+        _target.reset(token)
+        jax.clear_caches()
+
+
+def on_accelerator() -> bool:
+    return platform() != "cpu"
+
+
+def memory() -> int:
+    """The bytes that one device can use."""
+    if on_accelerator() and (stats := jax.local_devices()[0].memory_stats()):
+        return stats["bytes_limit"]
+    # Half, since the host's share (data, checkpoints on their way out) is in the same memory.
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return total // 2 // jax.local_device_count()
+
+
+@contextlib.contextmanager
+def computing(mesh: Mesh, dtype: jnp.dtype) -> Iterator[None]:
+    """Selects the mesh, and stops accelerators from rounding the products of a float32 model."""
+    precision = "highest" if dtype == jnp.float32 else None
+    with jax.set_mesh(mesh), jax.default_matmul_precision(precision):
+        yield
+
+
+def cache_compilations() -> None:
+    """Keeps compiled programs on disk for the next start, unless JAX already has a place."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def join_hosts(coordinator: str | None, count: int | None, index: int | None) -> None:
+    """Joins a run of several processes. Without a coordinator JAX asks the TPU or Slurm cluster."""
+    jax.config.update("jax_enable_preemption_service", False)  # The train loop handles SIGTERM.
+    if coordinator is None:
+        jax.distributed.initialize()
+    else:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+        )
+
+
+def is_leader() -> bool:
+    """True in the one process that prints and writes logs and results."""
+    return jax.process_index() == 0

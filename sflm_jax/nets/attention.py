@@ -1,0 +1,70 @@
+"""Attention with rotary positions and an optional key-value cache."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from sflm_jax.nets.settings import Wiring
+
+Heads = Float[Array, "b heads l channels"]
+
+
+class Cache(NamedTuple):
+    """The keys and values of all positions before `position`, for a causal network."""
+
+    keys: Float[Array, "depth b heads length channels"]
+    values: Float[Array, "depth b heads length channels"]
+    position: Int[Array, ""]
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def split_heads(qkv: Float[Array, "b l 3*d"], heads: int, cache: Cache | None) -> list[Heads]:
+    """Queries, keys and values, the first two rotated by their position."""
+    batch, length, _ = qkv.shape
+    # Columns are ordered (head, q/k/v, channel), so that splitting them over devices splits heads.
+    q, k, v = jnp.split(qkv.reshape(batch, length, heads, -1).swapaxes(1, 2), 3, -1)
+    half = q.shape[-1] // 2
+    angle = _positions(length, cache)[:, None] * 10000.0 ** (-jnp.arange(half) / half)
+    # Computed once: fused into its consumers, each sine would be recomputed for every head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+
+    def rotate(x: Heads) -> Heads:
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    return [rotate(q), rotate(k), v]
+
+
+def attend(
+    q: Heads, k: Heads, v: Heads, scale: float, wiring: Wiring, cache: Cache | None, layer: Array
+) -> tuple[Float[Array, "b l d"], Cache | None]:
+    """softmax(scale q . k) v, with the heads joined."""
+    batch, _, length, _ = q.shape
+    q, k = q.astype(v.dtype), k.astype(v.dtype)
+    if cache is not None:
+        corner = (layer, 0, 0, cache.position, 0)
+        cache = cache._replace(
+            keys=jax.lax.dynamic_update_slice(cache.keys, k[None], corner),
+            values=jax.lax.dynamic_update_slice(cache.values, v[None], corner),
+        )
+        k, v = cache.keys[layer], cache.values[layer]
+    scores = jnp.einsum("bhqc,bhkc->bhqk", q, k, preferred_element_type=jnp.float32)
+    scores = soft_cap(scores * scale, wiring.attention_cap)
+    if wiring.causal:
+        visible = jnp.arange(k.shape[2]) <= _positions(length, cache)[:, None]
+        scores = jnp.where(visible, scores, -jnp.inf)
+    mixed = jax.nn.softmax(scores).astype(v.dtype) @ v
+    return mixed.swapaxes(1, 2).reshape(batch, length, -1), cache
+
+
+def has_fused_kernel(settings, wiring, length) -> bool:
+    return False
+
+
+def _positions(length: int, cache: Cache | None) -> Int[Array, " l"]:
+    return jnp.arange(length) + (0 if cache is None else cache.position)

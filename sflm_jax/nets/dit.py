@@ -1,0 +1,49 @@
+"""The diffusion transformer: pre-norm blocks that the noise level shifts, scales and gates."""
+
+import flax.linen as nn
+from jaxtyping import Array, Float, Int
+
+from sflm_jax.nets.attention import Cache, attend, split_heads
+from sflm_jax.nets.layers import Block, Context, Hidden, linear, modulation
+from sflm_jax.nets.network import Network, Params
+
+
+def _norm(h: Hidden, shift: Array, scale: Array, name: str) -> Hidden:
+    layer = nn.LayerNorm(epsilon=1e-5, use_bias=False, use_fast_variance=False, name=name)
+    return layer(h) * (1 + scale) + shift
+
+
+class DiTBlock(Block):
+    def transform(
+        self, h: Hidden, cache: Cache | None, layer: Int[Array, ""], context: Context
+    ) -> tuple[Hidden, Cache | None]:
+        width, heads, dtype = self.settings.width, self.settings.heads, self.settings.dtype
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulation(context, 6, width)
+        if context.condition is None:
+            gate1, gate2 = gate1 + 1, gate2 + 1
+
+        qkv = linear(_norm(h, shift1, scale1, "norm1"), 3 * width, "qkv", dtype, bias=False)
+        q, k, v = split_heads(qkv, heads, cache)
+        y, cache = attend(q, k, v, (width / heads) ** -0.5, self.wiring, cache, layer)
+        y = linear(y, width, "attention_out", dtype, bias=False)
+        h = h + gate1 * self.dropout(y, context, 2 * layer)
+
+        y = linear(_norm(h, shift2, scale2, "norm2"), 4 * width, "mlp_in", dtype)
+        y = linear(nn.gelu(y), width, "mlp_out", dtype)
+        return h + gate2 * self.dropout(y, context, 2 * layer + 1), cache
+
+
+class DiT(Network):
+    def transform(
+        self, h: Hidden, cache: Cache | None, context: Context
+    ) -> tuple[Hidden, Cache | None]:
+        width, rows = self.settings.width, self.wiring.rows
+        self.param("head_kernel", nn.initializers.zeros, (width, rows))
+        self.param("head_bias", nn.initializers.zeros, (rows,))
+        h, cache = self.run_blocks(DiTBlock, h, cache, context)
+        shift, scale = modulation(context, 2, width)
+        return _norm(h, shift, scale, "norm"), cache
+
+    @nn.nowrap
+    def head_weights(self, params: Params) -> tuple[Float[Array, "d v"], Float[Array, " v"]]:
+        return params["head_kernel"], params["head_bias"]

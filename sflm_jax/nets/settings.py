@@ -1,0 +1,45 @@
+"""What decides a network's shape: the user's settings and the method's needs."""
+
+import dataclasses
+from typing import Literal
+
+import jax.numpy as jnp
+
+from sflm_jax import devices
+from sflm_jax.errors import UserError
+from sflm_jax.fields import BelowOne, Positive
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    backbone: Literal["dit", "sarch"] = "dit"
+    width: Positive = 768
+    depth: Positive = 12
+    heads: Positive = 12
+    condition_width: Positive = 128  # Of the noise level's embedding.
+    dropout: BelowOne = 0.1
+    learned_positions: bool = False  # Adds a vector for each position, beside the rotary ones.
+    precision: Precision = "auto"  # Of matrix products; auto is bfloat16 on accelerators.
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise UserError(
+                f"model.width={self.width} must be a multiple of twice model.heads={self.heads}, "
+                "because each head's channels are rotated in pairs."
+            )
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        automatic = "bfloat16" if devices.on_accelerator() else "float32"
+        return jnp.dtype(automatic if self.precision == "auto" else self.precision)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Wiring:
+    rows: int  # Of the embedding table, and outputs of the head.
+    causal: bool = False
+    conditioned: bool = True  # Whether the network is told the noise level.
+    attention_cap: float | None = None
+    table_init: Literal["normal", "uniform"] = "uniform"

@@ -1,0 +1,31 @@
+"""Where things are kept."""
+
+import os
+import pathlib
+
+from etils import epath
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_root() -> pathlib.Path:
+    """Holds prepared data and compiled programs, all of which can be made again."""
+    user_cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sflm_jax"
+    return pathlib.Path(os.environ.get("SFLM_JAX_CACHE") or user_cache).expanduser()
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def resolve(path: PathLike) -> epath.Path:
+    """An absolute local path, or a bucket's."""
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def write_atomically(path: epath.Path, text: str) -> None:
+    """After a kill, the file holds either the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

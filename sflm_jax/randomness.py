@@ -1,0 +1,39 @@
+"""One key for each example, so that no result depends on how examples are batched or sharded."""
+
+from collections.abc import Callable
+
+import jax
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray
+
+Keys = Key[Array, " b"]
+
+
+def example_keys(key: PRNGKeyArray, indices: Int[Array, " b"]) -> Keys:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
+@jax.jit
+def seeded_keys(seed: Int[ArrayLike, ""], indices: Int[Array, " b"]) -> Keys:
+    return example_keys(jax.random.key(seed), indices)
+
+
+def fold(keys: Keys, number: Int[ArrayLike, ""]) -> Keys:
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, number)
+
+
+def split(keys: Keys, count: int = 2) -> Key[Array, "count b"]:
+    """Independent keys for `count` purposes; unpack the result."""
+    return position_keys(keys, count).T
+
+
+def position_keys(keys: Keys, length: int) -> Key[Array, "b l"]:
+    return each(jax.random.split, keys, length)
+
+
+def uniform(keys: Keys, *shape: int) -> Float[Array, "b ..."]:
+    return each(jax.random.uniform, keys, shape)
+
+
+def each(sampler: Callable[..., Array], keys: Keys, *args: object) -> Array:
+    """sampler(key, *args) for each example."""
+    return jax.vmap(lambda key: sampler(key, *args))(keys)

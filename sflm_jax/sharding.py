@@ -1,0 +1,173 @@
+"""The device mesh, and where each array lies on it.
+
+Examples are split over `data` and `fsdp`. Weights and optimiser state are split over `fsdp`, and
+gathered one layer at a time. Attention heads and MLP channels are split over `tensor`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, PyTree
+
+from sflm_jax.errors import UserError
+from sflm_jax.fields import Positive
+
+AXES = ("data", "fsdp", "tensor")
+EXAMPLES = ("data", "fsdp")
+BATCH = P(EXAMPLES)
+
+_WIDTH = ("fsdp", "tensor")
+# The first rule whose name is in an array's path gives its last axes. The rest is replicated.
+_RULES: dict[str, tuple[Any, ...]] = {
+    "qkv.kernel": ("fsdp", "tensor"),
+    "mlp_in.kernel": ("fsdp", "tensor"),
+    "attention_out.kernel": ("tensor", "fsdp"),
+    "mlp_out.kernel": ("tensor", "fsdp"),
+    "modulation.kernel": (None, "fsdp"),
+    "head_kernel": (_WIDTH, None),
+    "positions": (None, _WIDTH),
+    "table": (None, _WIDTH),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MeshSettings:
+    """The devices left over, and any further slices, form the `data` axis."""
+
+    fsdp: Positive | None = None  # None takes the fewest devices that hold the state with ease.
+    tensor: Positive = 1
+
+
+def make_mesh(
+    settings: MeshSettings, state_share: float, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """`state_share` is the size of the unsharded state, in units of one device's memory."""
+    devices = list(devices or jax.devices())
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    per_slice, tensor = len(devices) // slices, settings.tensor
+    sizes = [n for n in range(1, per_slice + 1) if per_slice % (n * tensor) == 0]
+    if not sizes or (settings.fsdp and settings.fsdp not in sizes):
+        raise UserError(
+            f"mesh.fsdp={settings.fsdp} times mesh.tensor={tensor} must divide the "
+            f"{per_slice} devices of a slice."
+        )
+    fsdp = settings.fsdp or next((n for n in sizes if state_share <= n * tensor / 4), sizes[-1])
+    shape = (per_slice // (fsdp * tensor), fsdp, tensor)
+    if slices > 1:  # Only the gradients' sum crosses the slow links between slices.
+        grid = mesh_utils.create_hybrid_device_mesh(
+            shape, (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return mesh.shape["data"] * mesh.shape["fsdp"]
+
+
+def weight_shardings(tree: PyTree, mesh: Mesh) -> PyTree:
+    """For weights, or any tree that holds copies of them. An axis that does not divide is left."""
+
+    def fitting(axes: Any, size: int) -> Any:
+        names = [axes] if isinstance(axes, str) else list(axes or ())
+        while size % math.prod(mesh.shape[name] for name in names):
+            names.pop()
+        return tuple(name for name in names if mesh.shape[name] > 1) or None
+
+    def place(path: Any, array: Any) -> NamedSharding:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        rule = next((rule for key, rule in _RULES.items() if name.endswith(key)), ())
+        if len(array.shape) < 2 or not rule:
+            return NamedSharding(mesh, P())
+        rule = (None,) * (len(array.shape) - 2) + rule
+        return NamedSharding(mesh, P(*map(fitting, rule, array.shape)))
+
+    return jax.tree.map_with_path(place, tree)
+
+
+def put_weights(tree: PyTree, mesh: Mesh) -> PyTree:
+    return jax.tree.map(_put, tree, weight_shardings(tree, mesh))
+
+
+def put_batch(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Splits arrays that every host holds whole."""
+    return jax.tree.map(lambda x: _put(x, NamedSharding(mesh, BATCH)), tree)
+
+
+def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
+    """The rows of a global batch that this host's devices hold."""
+    parts = NamedSharding(mesh, BATCH).addressable_devices_indices_map((batch_size,))
+    return np.unique(np.concatenate([np.arange(batch_size)[part] for part in parts.values()]))
+
+
+def put_own_rows(tree: PyTree, mesh: Mesh, batch_size: int) -> PyTree:
+    """A global batch, from the `own_rows` of each host."""
+    where = NamedSharding(mesh, BATCH)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(where, x, (batch_size, *x.shape[1:])), tree
+    )
+
+
+def fetch(array: Array) -> np.ndarray:
+    """The whole array, on every host."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def from_leader(flag: object) -> bool:
+    """The first host's answer, on every host."""
+    return bool(multihost_utils.broadcast_one_to_all(np.array(bool(flag))))
+
+
+def _put(array: Any, where: NamedSharding) -> Array:
+    if isinstance(array, jax.Array) and array.sharding.is_equivalent_to(where, array.ndim):
+        return jax.device_put(array, where)
+    return jax.make_array_from_callback(array.shape, where, np.asarray(array).__getitem__)
+
+
+# The functions below are for compiled code. They use the mesh of `devices.computing`.
+
+
+def is_sharded() -> bool:
+    return jax.sharding.get_abstract_mesh().size > 1
+
+
+def keep_split(x: Array) -> Array:
+    """Pins an activation's first axis to the examples' devices, so that weights move instead."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not is_sharded() or len(x) % (mesh.shape["data"] * mesh.shape["fsdp"]):
+        return x
+    return jax.lax.with_sharding_constraint(x, BATCH)
+
+
+def on_each_device(fn: Callable[[Any, Any], Any], shared: PyTree, batch: PyTree) -> PyTree:
+    """fn(shared, a device's share of the [b, l, ...] arrays), joined again along both axes.
+
+    Loops inside fn stay local, and the gradient of `shared` is summed over devices once.
+    """
+    if not is_sharded():
+        return fn(shared, batch)
+    length = jax.tree.leaves(batch)[0].shape[1]
+    extra = -length % jax.sharding.get_abstract_mesh().shape["tensor"]
+    if extra:
+        batch = jax.tree.map(
+            lambda x: jnp.concatenate(
+                [x, jnp.zeros_like(x, shape=(len(x), extra, *x.shape[2:]))], 1
+            ),
+            batch,
+        )
+    split = P(EXAMPLES, "tensor")
+    results = jax.shard_map(fn, in_specs=(P(), split), out_specs=split, check_vma=False)(
+        shared, batch
+    )
+    return jax.tree.map(lambda x: x[:, :length], results)

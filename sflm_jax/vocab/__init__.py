@@ -1,0 +1,20 @@
+"""All that is as wide as the vocabulary, in bounded memory."""
+
+from sflm_jax.vocab.decoding import Decoding, argmax, draw, pick
+from sflm_jax.vocab.embeddings import mean_embedding, project_noise, velocity
+from sflm_jax.vocab.tiles import Head, Loss, cross_entropy, map_logits, sum_losses
+
+__all__ = [
+    "Decoding",
+    "Head",
+    "Loss",
+    "argmax",
+    "cross_entropy",
+    "draw",
+    "map_logits",
+    "mean_embedding",
+    "pick",
+    "project_noise",
+    "sum_losses",
+    "velocity",
+]

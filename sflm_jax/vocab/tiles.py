@@ -1,0 +1,158 @@
+"""Applies the output head to a few positions at a time, so the logits never exist all at once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from sflm_jax import devices, sharding
+
+
+def default_tile_size() -> int:
+    """The logits in a tile. As float32 they take 128 MiB on a CPU, and 1 GiB on an accelerator."""
+    return 2**28 if devices.on_accelerator() else 2**25
+
+
+@struct.dataclass
+class Head:
+    """The linear map from hidden states to logits."""
+
+    kernel: Float[Array, "d v"]  # In the dtype to compute in.
+    bias: Float[Array, " v"]
+    tile_size: int | None = struct.field(pytree_node=False, default=None)  # Logits in a tile.
+
+    def __call__(self, hidden: Float[Array, "*batch d"]) -> Float[Array, "*batch v"]:
+        return matmul(hidden, self.kernel) + self.bias
+
+    def first(self, count: int) -> Self:
+        """The head of the first ids alone; the others can then never be predicted."""
+        return dataclasses.replace(self, kernel=self.kernel[:, :count], bias=self.bias[:count])
+
+
+class Loss(NamedTuple):
+    """Weighted losses. Only `total` carries a gradient."""
+
+    total: Float[Array, ""]
+    by_position: Float[Array, "b l"]
+
+
+def matmul(x: Float[Array, "*batch n"], y: Float[Array, "n m"]) -> Float[Array, "*batch m"]:
+    """x @ y, multiplied in y's dtype and summed in float32."""
+    return jnp.matmul(x.astype(y.dtype), y, preferred_element_type=jnp.float32)
+
+
+def cross_entropy(logits: Float[Array, "n v"], targets: Int[Array, " n"]) -> Float[Array, " n"]:
+    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[:, None], -1)[:, 0]
+
+
+def map_logits(
+    fn: Callable[..., PyTree],
+    head: Head,
+    hidden: Float[Array, "b l d"],
+    active: Bool[Array, "b l"],
+    *per_position: Array,
+    shared: tuple[Any, ...] = (),
+) -> PyTree:
+    """fn(*shared, logits, *per_position) at the active positions, and zeros at the others.
+
+    fn gets logits [n, v] and the same n rows of each [b, l, ...] array, and returns n rows.
+    Arrays that it needs whole must come through `shared`, not a closure.
+    """
+
+    def local(whole: tuple[Head, Any], batch: Any) -> PyTree:
+        head, shared = whole
+
+        def visit(_: None, __: Array, hidden: Array, *rest: Array) -> tuple[None, PyTree]:
+            return None, fn(*shared, head(hidden), *rest)
+
+        return _fold_tiles(visit, None, head, *batch)[1]
+
+    return sharding.on_each_device(local, (head, shared), (active, hidden, *per_position))
+
+
+def sum_losses(
+    fn: Callable[..., Float[Array, " n"]],
+    head: Head,
+    hidden: Float[Array, "b l d"],
+    weights: Float[Array, "b l"],
+    *per_position: Array,
+) -> Loss:
+    """The sum of weights * fn(logits, *per_position), differentiable in `head` and `hidden`.
+
+    Each tile's gradients are formed while its logits exist: three matrix products and no
+    recomputation. Positions of weight 0 are skipped.
+    """
+
+    @jax.custom_vjp
+    def local(head: Head, batch: Any) -> tuple[Array, Array]:
+        def visit(_: None, __: Array, hidden: Array, weights: Array, *rest: Array) -> Any:
+            return None, weights * fn(head(hidden), *rest)
+
+        losses = _fold_tiles(visit, None, head, *batch)[1]
+        return losses, losses
+
+    def forward(head: Head, batch: Any) -> Any:
+        def visit(sums: Any, live: Array, hidden: Array, weights: Array, *rest: Array) -> Any:
+            losses, pullback = jax.vjp(lambda logits: fn(logits, *rest), head(hidden))
+            (d_logits,) = pullback(jnp.where(live, weights, 0))
+            d_logits = d_logits.astype(head.kernel.dtype)
+            # Without the barrier XLA folds the transpose into a product that is twice as slow.
+            # The row of ones gives the bias's gradient in the same pass.
+            inputs = jax.lax.optimization_barrier(jnp.vstack([hidden.T, jnp.ones(len(hidden))]))
+            d_hidden = matmul(d_logits, head.kernel.T)
+            return sums + matmul(inputs, d_logits), (weights * losses, d_hidden)
+
+        zeros = jnp.zeros((len(head.kernel) + 1, len(head.bias)))
+        sums, (losses, d_hidden) = _fold_tiles(visit, zeros, head, *batch)
+        return (losses, losses), (sums, d_hidden)
+
+    def backward(gradients: Any, cotangents: tuple[Array, Array]) -> Any:
+        # The first output is only ever summed, so all its cotangents are equal.
+        sums, d_hidden = (cotangents[0][0, 0] * gradient for gradient in gradients)
+        d_head = Head(sums[:-1].astype(head.kernel.dtype), sums[-1], head.tile_size)
+        return d_head, (None, d_hidden.astype(hidden.dtype), None, *[None] * len(per_position))
+
+    local.defvjp(forward, backward)
+    batch = (weights != 0, hidden, weights.astype(jnp.float32), *per_position)
+    totals, losses = sharding.on_each_device(local, head, batch)
+    return Loss(totals.sum(), jax.lax.stop_gradient(losses))
+
+
+def _fold_tiles(
+    visit: Callable[..., tuple[PyTree, PyTree]],
+    carry: PyTree,
+    head: Head,
+    active: Bool[Array, "b l"],
+    *arrays: Array,
+) -> tuple[PyTree, PyTree]:
+    """Calls visit(carry, live, *rows) -> (carry, result rows) until all active rows are seen.
+
+    `live` is False at the rows that only fill up the last tile; their results are dropped.
+    """
+    count, flat = active.size, active.ravel()
+    rows = [x.reshape(count, *x.shape[2:]) for x in arrays]
+    limit = head.tile_size or default_tile_size()
+    tiles = -(-count // max(limit // len(head.bias), 1))
+    size = -(-count // tiles)
+
+    if tiles == 1:
+        carry, results = visit(carry, flat, *rows)
+        results = jax.tree.map(lambda x: jnp.where(flat, x.T, jnp.zeros_like(x.T)).T, results)
+    else:
+        order = jnp.nonzero(flat, size=tiles * size, fill_value=count)[0].reshape(tiles, size)
+
+        def visit_rows(carry: PyTree, index: Array) -> tuple[PyTree, PyTree]:
+            return visit(carry, index < count, *(x[jnp.minimum(index, count - 1)] for x in rows))
+
+        def body(tile: Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+            carry, part = visit_rows(state[0], index := order[tile])
+            return carry, jax.tree.map(lambda x, y: x.at[index].set(y, mode="drop"), state[1], part)
+
+        shapes = jax.eval_shape(visit_rows, carry, order[0])[1]
+        results = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), shapes)
+        carry, results = jax.lax.fori_loop(0, -(-flat.sum() // size), body, (carry, results))
+    return carry, jax.tree.map(lambda x: x.reshape(*active.shape, *x.shape[1:]), results)
