@@ -1,0 +1,82 @@
+"""The autoregressive baseline: next-token prediction, sampled with a key-value cache."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from sflm_jax import vocab
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, rows_with_mask
+from sflm_jax.nets import Net, Wiring
+from sflm_jax.nets.attention import Cache
+from sflm_jax.randomness import Keys
+from sflm_jax.tokens import FREE, Vocabulary
+
+
+class Partial(NamedTuple):
+    tokens: Tokens  # FREE where nothing is written yet.
+    cache: Cache
+    stopped: Bool[Array, " b"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AR(Method):
+    infills: ClassVar[bool] = False
+    perplexity_key: ClassVar[str | None] = "perplexity"
+
+    def wiring(self, vocabulary: Vocabulary) -> Wiring:
+        # The mask row is never used; it keeps the table the shape of the authors'.
+        return Wiring(rows=rows_with_mask(vocabulary), causal=True, conditioned=False)
+
+    def denoise(self, net: Net, noisy: Tokens, alpha: Alpha) -> Vectors:
+        return net(net.table[noisy], None)
+
+    def head(self, net: Net) -> vocab.Head:
+        return net.head.first(len(net.table) - 1)
+
+    def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Tokens:
+        return tokens[:, :-1]
+
+    def scored(self, mask: Mask) -> Mask:
+        return mask[:, 1:]
+
+    def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
+        return super().loss(net, noisy, tokens[:, 1:], self.scored(mask), alpha)
+
+    def sampling_times(self, steps: int, length: int) -> Float[Array, " l"]:
+        return jnp.linspace(0, 1, length)  # One call for each token after the first.
+
+    def start(self, net: Net, step: Step) -> Partial:
+        first = jnp.where(step.free[:, 0], net.vocabulary.bos, step.template[:, 0])
+        tokens = step.template.at[:, 0].set(first)
+        return Partial(tokens, net.empty_cache(*tokens.shape), ~step.free.any(1))
+
+    def clamp(self, net: Net, noisy: Partial, template: Tokens) -> Partial:
+        return noisy  # A step writes only where nothing is written.
+
+    def step(self, net: Net, noisy: Partial, step: Step) -> Partial:
+        def add_token(state: Partial) -> Partial:
+            tokens, cache, stopped = state
+            hidden, cache = net.extend(net.table[tokens[:, cache.position, None]], cache)
+            given = tokens[:, cache.position]
+            writing = (given == FREE) & ~stopped
+            drawn = self.draw(net, hidden, writing[:, None], step.keys, step)[:, 0]
+            if net.vocabulary.stop is not None:
+                stopped |= writing & (drawn == net.vocabulary.stop)
+            tokens = tokens.at[:, cache.position].set(jnp.where(writing, drawn, given))
+            return Partial(tokens, cache, stopped)
+
+        # Runs once, or not at all when every row has stopped; a `cond` would copy the cache.
+        position = noisy.cache.position
+        return jax.lax.while_loop(
+            lambda state: (state.cache.position == position) & ~state.stopped.all(),
+            add_token,
+            noisy,
+        )
+
+    def finish(self, net: Net, noisy: Partial, step: Step) -> Tokens:
+        tokens = self.step(net, noisy, step).tokens
+        pad = net.vocabulary.pad
+        return tokens if pad is None else jnp.where(tokens == FREE, pad, tokens)

@@ -1,0 +1,138 @@
+"""What a method is: a way to corrupt, a loss, and a sampler's start, step and finish."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from sflm_jax import randomness, schedules, vocab
+from sflm_jax.nets import Net, Network, Wiring
+from sflm_jax.randomness import Keys
+from sflm_jax.tokens import FREE, Vocabulary
+
+Tokens = Int[Array, "b l"]
+Mask = Bool[Array, "b l"]  # True at the positions to generate, False on the prompt.
+Alpha = Float[Array, " b"]
+Vectors = Float[Array, "b l d"]
+Noisy = Any  # A method's own state: ids, vectors or any pytree of them.
+
+
+class Step(NamedTuple):
+    """One call of the network while sampling."""
+
+    template: Tokens  # The prompt's ids, and FREE at the positions to generate.
+    keys: Keys  # Fresh at each step.
+    decoding: vocab.Decoding
+    alpha: Alpha
+    next_alpha: Alpha
+    count: int  # How many calls there are in all.
+
+    @property
+    def free(self) -> Mask:
+        return self.template == FREE
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method:
+    """Hashable options and pure functions. The fields appear as `method.NAME.FIELD` in configs.
+
+    The defaults describe a denoiser of token ids with a linear schedule and a cross-entropy loss.
+    """
+
+    infills: ClassVar[bool] = True  # Whether a prompt can be more than a prefix.
+    perplexity_key: ClassVar[str | None] = None  # What exp(validation loss) is, if anything.
+
+    # The network
+
+    def wiring(self, vocabulary: Vocabulary) -> Wiring:
+        return Wiring(rows=vocabulary.size)
+
+    def denoise(self, net: Net, noisy: Noisy, alpha: Alpha) -> Vectors:
+        """The hidden states for a noisy input."""
+        return net(net.table[noisy], -jnp.log(alpha))
+
+    def head(self, net: Net) -> vocab.Head:
+        """The head over the ids that may be predicted."""
+        return net.head
+
+    def encode(self, net: Net, noisy: Array, alpha: Alpha) -> Noisy:
+        """Turns a noisy input, as the method's paper writes it, into the state kept here."""
+        return noisy
+
+    def noisy_shape(self, network: Network) -> tuple[int, ...]:
+        """Of one position of what `encode` takes: () for ids."""
+        return ()
+
+    def logits(self, net: Net, noisy: Array, alpha: Alpha) -> Float[Array, "b l v"]:
+        return net.head(self.denoise(net, self.encode(net, noisy, alpha), alpha))
+
+    # Noise levels. `learned` is the adaptive schedule's table, if there is one.
+
+    def adaptive_schedule(self, network: Network, batch_size: int) -> schedules.Adaptive | None:
+        return None
+
+    def alpha(self, network: Network, learned: schedules.Table | None, t: Array) -> Array:
+        return schedules.Fixed()(t)
+
+    def training_time(self, quantile: Array) -> Array:
+        """Maps uniform numbers in [0, 1) to times."""
+        return 0.999 * (1 - quantile)
+
+    def sampling_times(self, steps: int, length: int) -> Float[Array, " calls+1"]:
+        return jnp.linspace(0, 1 - 1e-5, steps + 1)
+
+    # Training
+
+    def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Noisy:
+        raise NotImplementedError
+
+    def scored(self, mask: Mask) -> Mask:
+        """The positions over which the loss is averaged."""
+        return mask
+
+    def loss(self, net: Net, noisy: Noisy, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
+        hidden = self.denoise(net, noisy, alpha)
+        return vocab.sum_losses(vocab.cross_entropy, self.head(net), hidden, mask, tokens)
+
+    def example_losses(
+        self,
+        net: Net,
+        learned: schedules.Table | None,
+        keys: Keys,
+        strata: tuple[Int[Array, " b"], Int[Array, ""] | int],
+        tokens: Tokens,
+        mask: Mask,
+    ) -> tuple[vocab.Loss, Alpha]:
+        """Corrupts and scores a batch. With strata (i, n), a time lies in the i-th of n slices."""
+        time_keys, noise_keys = randomness.split(keys)
+        quantile = (strata[0] + randomness.uniform(time_keys)) / strata[1]
+        alpha = self.alpha(net.network, learned, self.training_time(quantile))
+        noisy = self.corrupt(net, noise_keys, tokens, mask, alpha)
+        return self.loss(net, noisy, tokens, mask, alpha), alpha
+
+    # Sampling: start, then step at every time but the last two, then finish.
+
+    def start(self, net: Net, step: Step) -> Noisy:
+        raise NotImplementedError
+
+    def clamp(self, net: Net, noisy: Noisy, template: Tokens) -> Noisy:
+        """Puts the prompt back. The sampler calls it after the start and after each step."""
+        return jnp.where(template == FREE, noisy, template)
+
+    def step(self, net: Net, noisy: Noisy, step: Step) -> Noisy:
+        raise NotImplementedError
+
+    def finish(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
+        return self.step(net, noisy, step._replace(next_alpha=jnp.ones_like(step.alpha)))
+
+    def draw(self, net: Net, hidden: Vectors, active: Mask, keys: Keys, step: Step) -> Tokens:
+        """A token from the model's prediction at each active position."""
+        keys = randomness.position_keys(keys, active.shape[1])
+        head = self.head(net)
+        return vocab.map_logits(vocab.pick, head, hidden, active, keys, shared=(step.decoding,))
+
+
+def rows_with_mask(vocabulary: Vocabulary) -> int:
+    """The size of a table whose last row is a mask token. An id that no data holds can serve."""
+    return vocabulary.size + (not vocabulary.last_is_spare)

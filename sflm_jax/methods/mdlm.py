@@ -1,0 +1,57 @@
+"""MDLM: masked diffusion. Tokens are replaced by a mask, and revealed once while sampling."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from sflm_jax import randomness, vocab
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, rows_with_mask
+from sflm_jax.nets import Net, Wiring
+from sflm_jax.randomness import Keys
+from sflm_jax.tokens import Vocabulary
+
+
+def masked_loss(
+    head: vocab.Head, hidden: Vectors, tokens: Tokens, masked: Mask, alpha: Alpha
+) -> vocab.Loss:
+    """The evidence bound of masking: -log p(x) alpha' / (1 - alpha) at the masked positions."""
+    weights = masked * (0.999 / jnp.maximum(1 - alpha, 1e-6))[:, None]
+    return vocab.sum_losses(vocab.cross_entropy, head, hidden, weights, tokens)
+
+
+def _mask_id(net: Net) -> int:
+    return len(net.table) - 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MDLM(Method):
+    perplexity_key: ClassVar[str | None] = "perplexity_bound"
+
+    def wiring(self, vocabulary: Vocabulary) -> Wiring:
+        return Wiring(rows=rows_with_mask(vocabulary))
+
+    def denoise(self, net: Net, noisy: Tokens, alpha: Alpha) -> Vectors:
+        return net(net.table[noisy], jnp.zeros_like(alpha))  # The masks show the noise level.
+
+    def head(self, net: Net) -> vocab.Head:
+        return net.head.first(_mask_id(net))
+
+    def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Tokens:
+        hide = randomness.uniform(keys, tokens.shape[1]) < 1 - alpha[:, None]
+        return jnp.where(mask & hide, _mask_id(net), tokens)
+
+    def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
+        hidden = self.denoise(net, noisy, alpha)
+        return masked_loss(self.head(net), hidden, tokens, mask & (noisy == _mask_id(net)), alpha)
+
+    def start(self, net: Net, step: Step) -> Tokens:
+        return jnp.full_like(step.template, _mask_id(net))
+
+    def step(self, net: Net, noisy: Tokens, step: Step) -> Tokens:
+        reveal_keys, token_keys = randomness.split(step.keys)
+        chance = (step.next_alpha - step.alpha) / (1 - step.alpha)
+        reveal = randomness.uniform(reveal_keys, noisy.shape[1]) < chance[:, None]
+        reveal &= step.free & (noisy == _mask_id(net))
+        hidden = self.denoise(net, noisy, step.alpha)
+        return jnp.where(reveal, self.draw(net, hidden, reveal, token_keys, step), noisy)
