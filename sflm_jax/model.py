@@ -1,0 +1,194 @@
+"""`LanguageModel`: a trained model of any method, ready to sample."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from tqdm.auto import tqdm
+
+from sflm_jax import devices, parsing, paths, randomness, sampling, sharding, storage, vocab
+from sflm_jax.data import SudokuCodec
+from sflm_jax.errors import UserError
+from sflm_jax.fields import NonNegativeFloat, Positive, PositiveShare, Seed
+from sflm_jax.methods import Method
+from sflm_jax.nets import Net
+from sflm_jax.nets.settings import Precision
+from sflm_jax.prompts import Prompt, templates
+from sflm_jax.vocab.decoding import Velocity
+
+_CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**12, 2**15  # In a default batch, for each device.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """The keywords of `LanguageModel.generate`."""
+
+    steps: Positive = 64  # Network calls. AR makes one for each token instead.
+    seed: Seed = 0
+    temperature: NonNegativeFloat = 1.0  # 0 takes the likeliest token.
+    velocity: Velocity = "exact"  # Of the flows: the posterior's mean direction, or one draw's.
+    top_k: Positive | None = None
+    top_p: PositiveShare | None = None
+    schedule: Literal["learned", "base"] = "learned"  # The authors' evaluation uses the base one.
+    length: Positive | None = None  # Positions in a sample; None is the training length.
+    batch_size: Positive | None = None  # Samples at a time. It does not change them.
+
+    def decoding(self) -> vocab.Decoding:
+        greedy = self.temperature < 1e-6
+        return vocab.Decoding(
+            temperature=1.0 if greedy else self.temperature,
+            top_p=None if self.top_p == 1 else self.top_p,
+            top_k=1 if greedy else self.top_k,
+            velocity=self.velocity,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """One entry for each prompt, the prompt included."""
+
+    text: list[str]
+    tokens: Int[np.ndarray, "b l"]
+
+
+class LanguageModel:
+    def __init__(self, stored: storage.StoredModel, mesh: Mesh | None = None) -> None:
+        self.spec, self.step, self.weights = stored.spec, stored.step, stored.weights
+        self.method, self.codec = stored.spec.method, stored.spec.codec
+        share = 4 * stored.spec.network.size() / devices.memory()
+        self.mesh = mesh or sharding.make_mesh(sharding.MeshSettings(), share)
+        params, self.learned = sharding.put_weights((stored.params, stored.learned), self.mesh)
+        self.net = Net.bind(stored.spec.network, params)
+
+    def __repr__(self) -> str:
+        return (
+            f"LanguageModel({self.spec.method_name}, {self.spec.model.backbone}, "
+            f"{self.spec.network.size():,} parameters, {self.weights} weights of step {self.step:,})"
+        )
+
+    def computing(self) -> contextlib.AbstractContextManager[None]:
+        return devices.computing(self.mesh, self.spec.model.dtype)
+
+    def generate(
+        self, prompts: Iterable[Prompt], *, initial: ArrayLike | None = None, **options: Any
+    ) -> Samples:
+        """Completes each prompt. `SampleOptions` lists the other keywords.
+
+        A prompt is text, or a sequence of token ids, pieces of text and None for each position
+        to fill in; an empty one samples unconditionally. `initial` takes the place of the starting
+        noise, in the form that `logits` takes.
+        """
+        settings = parsing.build(SampleOptions, options)
+        length = settings.length or self.codec.length
+        if not 2 <= length <= self.codec.length:
+            raise UserError(f"length={length} must be from 2 to {self.codec.length}, as trained.")
+        rows = templates(self.codec, prompts, length, infills=self.method.infills)
+        tokens = self.fill(rows, settings, initial)
+        return Samples([self.codec.decode(row) for row in tokens], tokens)
+
+    def solve(self, puzzles: Iterable[str], **options: Any) -> list[str]:
+        """The model's solution to each Sudoku puzzle, as digits. Takes `generate`'s options."""
+        if not isinstance(self.codec, SudokuCodec):
+            raise UserError(f"solve needs a Sudoku model; this one's task is {self.codec.task}.")
+        return self.generate(puzzles, **options).text
+
+    def logits(self, noisy: ArrayLike, alpha: ArrayLike | None = None) -> Float[Array, "b l v"]:
+        """The backbone's output for the method's own input, at signal levels of shape [batch].
+
+        S-FLM takes points [batch, length, width]; FLM and CANDI take noisy one-hot vectors
+        [batch, length, vocabulary]; the others take ids [batch, length]. AR needs no alpha.
+        """
+        noisy = self._checked(noisy, "noisy")
+        if alpha is None and self.net.network.wiring.conditioned:
+            raise UserError("This method needs alpha, the signal level of each sequence.")
+        alpha = np.asarray(1 if alpha is None else alpha, np.float32)
+        if alpha.shape not in ((), noisy.shape[:1]):
+            raise UserError(f"alpha has shape {alpha.shape}; it should be ({len(noisy)},).")
+        with self.computing():
+            return _logits(self.method, self.net, noisy, np.broadcast_to(alpha, len(noisy)))
+
+    def fill(
+        self, rows: Int[np.ndarray, "b l"], options: SampleOptions, initial: ArrayLike | None = None
+    ) -> Int[np.ndarray, "b l"]:
+        """Generates the FREE positions of templates."""
+        if initial is not None:
+            initial = self._checked(initial, "initial", rows.shape)
+        learned = self.learned if options.schedule == "learned" else None
+        decoding, seed, filled = options.decoding(), np.uint32(options.seed), np.empty_like(rows)
+        for index, _ in self.batches(*rows.shape, options.batch_size):
+            batch = (index, rows[index], None if initial is None else initial[index])
+            with self.computing():
+                places, template, first = sharding.put_batch(batch, self.mesh)
+                keys = randomness.seeded_keys(seed, places)
+                result = sampling.integrate(
+                    self.method, self.net, learned, template, keys, decoding, options.steps, first
+                )
+            filled[index] = sharding.fetch(result.tokens)
+        return filled
+
+    def batches(
+        self, count: int, length: int, most: int | None
+    ) -> Iterator[tuple[Int[np.ndarray, " b"], Bool[np.ndarray, " b"]]]:
+        """Equal batches of the indices below `count`, and which of them are not padding.
+
+        Sizes are rounded up a little, so that few different ones are ever compiled.
+        """
+        shards = sharding.batch_shards(self.mesh)
+        positions = _ACCELERATOR_POSITIONS if devices.on_accelerator() else _CPU_POSITIONS
+        limit = max(most // shards if most else positions // length, 1)
+        each = max(math.ceil(count / shards), 1)
+        even = math.ceil(each / math.ceil(each / limit))
+        grain = 1 << max(even.bit_length() - 3, 0)
+        size = min(math.ceil(even / grain) * grain, limit) * shards
+        quiet = None if devices.is_leader() else True
+        for start in tqdm(range(0, count, size), unit="batch", leave=False, delay=2, disable=quiet):
+            index = np.arange(start, start + size, dtype=np.int32)
+            yield np.minimum(index, count - 1), index < count
+
+    def _checked(self, noisy: ArrayLike, name: str, leading: tuple[int, ...] = ()) -> np.ndarray:
+        array, last = np.asarray(noisy), self.method.noisy_shape(self.net.network)
+        if array.ndim < 2 or array.shape != (leading or array.shape[:2]) + last:
+            wanted = ", ".join(map(str, (leading or ("batch", "length")) + last))
+            raise UserError(f"{name} has shape {array.shape}; it should be ({wanted}).")
+        if last:
+            return array.astype(np.float32)
+        rows = len(self.net.table)
+        if array.dtype.kind not in "iu" or not ((array >= 0) & (array < rows)).all():
+            raise UserError(f"{name} must hold whole token ids from 0 to {rows - 1}.")
+        return array.astype(np.int32)
+
+
+@jax.jit(static_argnames="method")
+def _logits(method: Method, net: Net, noisy: Array, alpha: Array) -> Float[Array, "b l v"]:
+    return method.logits(net, noisy, alpha)
+
+
+def load(
+    path: paths.PathLike,
+    ema: bool = True,
+    *,
+    precision: Precision | None = None,
+    method_options: Mapping[str, Any] | None = None,
+) -> LanguageModel:
+    """Opens a run, an export, an authors' .ckpt, or hf://owner/repo/file.
+
+    `ema` chooses the averaged weights over the raw ones. `method_options` overrides what the file
+    says of its method, such as FLM's caps.
+    """
+    devices.cache_compilations()
+    stored = storage.read_model(path, ema=ema)
+    spec = stored.spec
+    model = dataclasses.asdict(spec.model) | ({"precision": precision} if precision else {})
+    method = dataclasses.asdict(spec.method) | dict(method_options or {})
+    spec = dataclasses.replace(
+        spec,
+        model=parsing.build(type(spec.model), model),
+        method=parsing.build(type(spec.method), method),
+    )
+    return LanguageModel(dataclasses.replace(stored, spec=spec))

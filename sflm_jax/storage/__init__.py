@@ -1,0 +1,59 @@
+"""Models on disk: a run's checkpoints, exports, and the authors' checkpoints."""
+
+import os
+
+from etils import epath
+
+from sflm_jax import paths
+from sflm_jax.errors import UserError
+from sflm_jax.storage import authors, exports
+from sflm_jax.storage.spec import ModelSpec, StoredModel
+
+
+def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
+    """Opens a run, one of its checkpoints, an export, an authors' .ckpt, or one of them on the hub."""
+    name = os.fspath(source)
+    path = _download(name) if name.startswith("hf://") else paths.resolve(name)
+    if not path.exists():
+        raise UserError(f"There is no model at {name}: no such file or folder.")
+    if not path.is_dir():
+        return authors.read(path, ema=ema)
+    if (path / exports.DESCRIPTION).exists():
+        return exports.read(path, ema=ema)
+
+    from sflm_jax.storage import checkpoints  # Orbax takes seconds to import.
+
+    if (checkpoint := checkpoints.newest(path)) is None:
+        raise UserError(f"{name} holds neither a checkpoint nor an export. Train there first.")
+    return checkpoints.read_model(checkpoint, ema=ema)
+
+
+def export(source: paths.PathLike, destination: paths.PathLike) -> None:
+    """Writes any model that loads as a self-contained folder."""
+    ema, raw = read_model(source, ema=True), read_model(source, ema=False)
+    if ema.step != raw.step:
+        raise UserError(f"{source} saved a checkpoint while it was being exported. Try again.")
+    exports.write(paths.resolve(destination), ema, raw)
+
+
+def _download(url: str) -> epath.Path:
+    """hf://OWNER/REPO/FILE.ckpt, or hf://OWNER/REPO[/FOLDER] for an export."""
+    import huggingface_hub
+
+    from sflm_jax.data import hub
+
+    parts = url.removeprefix("hf://").strip("/").split("/")
+    if len(parts) < 2:
+        raise UserError(f"{url} names no repository. Write hf://OWNER/REPO/FILE.")
+    repo, inside = "/".join(parts[:2]), "/".join(parts[2:])
+    with hub.explained(url, "the path to a local copy"):
+        if inside.endswith(".ckpt"):
+            return epath.Path(hub.download(repo, inside))
+        # Fetched first, so that a repository of another kind is not downloaded whole.
+        prefix = f"{inside}/" if inside else ""
+        hub.download(repo, prefix + exports.DESCRIPTION)
+        patterns = [prefix + name for name in exports.FILES]
+        return epath.Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns)) / inside
+
+
+__all__ = ["ModelSpec", "StoredModel", "export", "read_model"]

@@ -1,0 +1,109 @@
+"""Training checkpoints. The only module that knows Orbax.
+
+A checkpoint is a folder `checkpoints/STEP` with one item for each part of the training state, so
+that sampling reads only the weights it needs, and a JSON item `about`.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from jaxtyping import PyTree
+
+from sflm_jax.errors import UserError
+from sflm_jax.storage.spec import ModelSpec, StoredModel
+
+logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax reports routine events as warnings.
+
+
+class Checkpoints:
+    """Saves in the background; a step becomes visible only once it is whole."""
+
+    def __init__(self, workdir: epath.Path, keep: int | None) -> None:
+        self._directory = workdir / "checkpoints"
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(self._directory, options=options)
+
+    def save(self, step: int, items: dict[str, PyTree], about: dict[str, Any]) -> None:
+        arrays = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        with self._writing():
+            args = ocp.args.Composite(about=ocp.args.JsonSave(about), **arrays)
+            self._manager.save(step, args=args, force=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._writing():
+            self._manager.close()  # Waits for the last save.
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk.
+            raise UserError(
+                f"Cannot write a checkpoint to {self._directory} ({_summary(error)}). The earlier "
+                "ones are intact: mend the cause and run the same command again."
+            ) from error
+
+
+def newest(path: epath.Path) -> epath.Path | None:
+    """The last whole checkpoint of a run, or `path` itself if it is one."""
+    if (path / "about").is_dir():
+        return path
+    if not (path / "checkpoints").is_dir():
+        return None
+    steps = list(ocp.step.standard_name_format().find_all(path / "checkpoints"))
+    return max(steps, key=lambda found: found.step).path if steps else None
+
+
+def read_about(checkpoint: epath.Path) -> dict[str, Any]:
+    with _reading(checkpoint):
+        return ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(checkpoint / "about")
+
+
+def read_item(checkpoint: epath.Path, name: str, like: PyTree) -> PyTree:
+    """Restores into the shapes and shardings of `like`, whatever devices wrote the arrays."""
+    with _reading(checkpoint):
+        checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+        return checkpointer.restore(checkpoint / name, args=ocp.args.StandardRestore(like))
+
+
+def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
+    about = read_about(checkpoint)
+    spec = ModelSpec.from_dict(about["spec"])
+
+    def read(name: str, shapes: PyTree) -> PyTree:
+        on_host = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
+        return read_item(checkpoint, name, on_host)
+
+    batch_size = about["settings"]["train"]["batch_size"]
+    schedule = spec.method.adaptive_schedule(spec.network, batch_size)
+    return StoredModel(
+        spec=spec,
+        params=read("ema" if ema else "params", spec.network.param_shapes()),
+        learned=None if schedule is None else read("schedule", schedule).table,
+        weights="ema" if ema else "raw",
+        step=about["step"],
+    )
+
+
+@contextlib.contextmanager
+def _reading(checkpoint: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
+        raise UserError(
+            f"The checkpoint {checkpoint} is damaged ({_summary(error)}). Nothing was changed. "
+            "Move that folder out of the run to go on from the checkpoint before it."
+        ) from error
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).splitlines()[0][:200] if str(error) else ''}"
