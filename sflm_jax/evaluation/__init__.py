@@ -1,0 +1,1 @@
+"""Metrics: validation loss, Sudoku, GSM8K and generative perplexity."""

@@ -1,0 +1,122 @@
+"""The command line: flags to a mode."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from sflm_jax.errors import Interrupted, UserError
+
+_EXAMPLES = """\
+Any setting can be changed with --config.KEY=VALUE; docs/configuration.md lists the keys.
+
+examples:
+  python -m sflm_jax.main --config=quickstart
+  python -m sflm_jax.main --config=text --config.data.path=corpus.txt --config.method.name=mdlm
+  python -m sflm_jax.main --workdir=runs/text --mode=sample --prompt="Once upon a time"
+  python -m sflm_jax.main --config=owt --mode=plan --devices=256
+"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m sflm_jax.main",
+        description="Train, sample and evaluate hyperspherical flow language models.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--config", help="a config file, or quickstart, text, sudoku, tinygsm or owt")
+    add("--workdir", help="the run's folder (default: runs/CONFIG)")
+    modes = ["train", "prepare", "sample", "eval", "export", "plan"]
+    add("--mode", choices=modes, default="train", help="train, the default, resumes if it can")
+    add("--model", help="sample, eval, export: an export, a .ckpt or hf://..., in place of the run")
+    add("--prompt", action="append", default=[], help="sample: a prompt; may be repeated")
+    add("--output", help="export: the folder to write (default: WORKDIR/export)")
+
+    add = parser.add_argument_group("plan").add_argument
+    add("--devices", type=int, default=8, help="how many devices (default: 8)")
+    add("--platform", choices=["gpu", "tpu", "cpu"], default="gpu", help="(default: gpu)")
+    add("--memory", type=float, default=60, help="usable GiB on each device (default: 60)")
+
+    add = parser.add_argument_group("several hosts").add_argument
+    add("--distributed", action="store_true", help="find the other hosts of a TPU pod or Slurm job")
+    add("--coordinator", metavar="HOST:PORT", help="or name the first host yourself, with:")
+    add("--num_processes", type=int)
+    add("--process_id", type=int)
+    return parser
+
+
+def read_overrides(flags: Sequence[str]) -> dict[str, str]:
+    """--config.KEY=VALUE and --config.KEY VALUE."""
+    from sflm_jax.parsing import Flag
+
+    overrides: dict[str, str] = {}
+    remaining = iter(flags)
+    for flag in remaining:
+        name, equals, value = flag.partition("=")
+        if not name.startswith("--config."):
+            raise UserError(
+                f"There is no flag {name}. Settings are --config.KEY=VALUE; see --help."
+            )
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{name} needs a value, as in {name}=VALUE.")
+        overrides[name.removeprefix("--config.")] = Flag(value)
+    return overrides
+
+
+def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
+    uses = {"model": "sample eval export", "prompt": "sample", "output": "export"}
+    for flag, modes in uses.items():
+        if getattr(args, flag) and args.mode not in modes.split():
+            raise UserError(f"--{flag} is for --mode={modes.replace(' ', ' or ')}.")
+    if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
+        raise UserError("--coordinator, --num_processes and --process_id go together.")
+
+    from sflm_jax import config, data, devices, runs, storage  # Late, so --help answers at once.
+
+    if args.distributed or args.coordinator:
+        devices.join_hosts(args.coordinator, args.num_processes, args.process_id)
+    job = runs.Job(config=args.config, workdir=args.workdir, overrides=overrides, model=args.model)
+    match args.mode:
+        case "train":
+            runs.train(args.config, args.workdir, overrides)
+        case "prepare":
+            found = data.prepare(job.settings().data)
+            sizes = f"{len(found.train):,} training and {len(found.validation):,} validation"
+            print(f"{sizes} examples are ready in {found.directory}")
+        case "sample":
+            runs.sample(job, args.prompt)
+        case "eval":
+            runs.evaluate(args.workdir, overrides, config=args.config, model=args.model)
+        case "export":
+            config.resolve(config.read_config(args.config) if args.config else {}, overrides)
+            storage.export(args.model or job.folder, output := args.output or job.folder / "export")
+            print(f"Exported to {output}")
+        case "plan":
+            from sflm_jax.training.preview import preview
+
+            print(preview(job.settings(), args.devices, args.platform, args.memory))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, flags = _parser().parse_known_args(argv)
+    several = args.distributed or args.coordinator
+    try:
+        _run(args, read_overrides(flags))
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        return 130
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        if several:
+            os._exit(1)  # An orderly exit would wait for hosts that are not coming.
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

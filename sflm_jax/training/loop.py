@@ -1,0 +1,211 @@
+"""The loop around the train step: data, schedule refits, logs, checkpoints and evaluation."""
+
+import contextlib
+import dataclasses
+import signal
+import sys
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from tqdm.auto import tqdm
+
+from sflm_jax import data, devices, sharding
+from sflm_jax.errors import Interrupted, UserError
+from sflm_jax.evaluation.evaluator import Evaluator, save_result
+from sflm_jax.evaluation.tasks import summary
+from sflm_jax.model import LanguageModel
+from sflm_jax.storage import StoredModel, checkpoints
+from sflm_jax.training import workdir as folder
+from sflm_jax.training.interrupts import StopRequest
+from sflm_jax.training.logs import Logs, Window
+from sflm_jax.training.plan import compile_step
+from sflm_jax.training.settings import Settings
+from sflm_jax.training.step import StepMetrics, TrainState
+
+MAX_SKIPPED = 20  # Non-finite steps in a row before a run gives up.
+_PARTS = ("params", "ema", "optimizer", "schedule")
+
+
+class Run:
+    """One training job. Nothing is written until `train` is called."""
+
+    def __init__(
+        self, settings: Settings, workdir: epath.Path, prepared: data.PreparedData
+    ) -> None:
+        self.settings, self.workdir, self.data = settings, workdir, prepared
+        self.spec = settings.spec(prepared.codec)
+        options = settings.sample.options()
+        self.evaluator = Evaluator(settings.eval, options, prepared.codec, prepared.validation)
+        self.plan, self._step = compile_step(settings, self.spec, devices.memory())
+        self.done, self._window, self._skipped_in_a_row = 0, Window(), 0
+        self._logs: Logs | None = None  # Only the leading host has them.
+        self._unlogged = False  # Whether the window holds the steps of a line not yet written.
+
+    def start(self, source: StoredModel | None = None) -> None:
+        """From fresh weights, or from those of another model."""
+        self.state = self.plan.initial_state(self.settings.seed, source and source.params)
+        if source and source.learned is not None and self.state.schedule is not None:
+            self._set_schedule(dataclasses.replace(self.state.schedule, table=source.learned))
+
+    def resume(self, checkpoint: epath.Path, about: dict[str, Any]) -> None:
+        like = self.plan.abstract_state()
+        parts = {
+            name: checkpoints.read_item(checkpoint, name, part)
+            for name, part in _parts(like).items()
+        }
+        self.done, self._window = about["step"], Window(**about["window"])
+        self._unlogged = about["ends_window"]
+        step = sharding.put_weights(np.asarray(self.done, np.int32), self.plan.mesh)
+        self.state = dataclasses.replace(like, step=step, **parts)
+
+    def model(self) -> LanguageModel:
+        """Shares its weights with the state, so it lasts only until the next step."""
+        ema = self.settings.sample.ema
+        stored = StoredModel(
+            spec=self.spec,
+            params=self.state.ema if ema else self.state.params,
+            learned=self.state.learned,
+            weights="ema" if ema else "raw",
+            step=self.done,
+        )
+        return LanguageModel(stored, self.plan.mesh)
+
+    def train(self) -> None:
+        train, leader = self.settings.train, devices.is_leader()
+        with contextlib.ExitStack() as stack:
+            self._stop = stack.enter_context(StopRequest())
+            if leader:
+                folder.save_settings(self.workdir, self.settings)
+                self._logs = stack.enter_context(Logs(self.workdir, self.done))
+            self._checkpoints = stack.enter_context(
+                checkpoints.Checkpoints(self.workdir, train.keep_checkpoints)
+            )
+            self._bar = stack.enter_context(
+                tqdm(total=train.steps, initial=self.done, unit="step", **_bar_options(leader))
+            )
+            # A job may have died between a checkpoint and the log line of the same step.
+            if self._unlogged and sharding.from_leader(
+                self._logs and self._logs.last_step != self.done
+            ):
+                self._report()
+            elif self._unlogged:
+                self._window = Window()
+            self._steps()
+
+    def _steps(self) -> None:
+        train, mesh, seed = self.settings.train, self.plan.mesh, np.uint32(self.settings.seed)
+        rows = sharding.own_rows(mesh, train.batch_size)
+        start = self.done * train.batch_size
+        batches = data.train_batches(
+            self.data, batch_size=train.batch_size, seed=self.settings.seed, start=start
+        )
+        pending: StepMetrics | None = None
+        self._clock = time.perf_counter()
+        while self.done < train.steps:
+            local = (*next(batches), np.full(len(rows), self._stop.signal is not None))
+            batch = sharding.put_own_rows(local, mesh, train.batch_size)
+            self.state, latest = self._step(self.state, seed, *batch)
+            # Metrics are read a step late, so that the device never waits for the host.
+            stopping = pending is not None and self._absorb(pending)
+            self.done, pending = self.done + 1, latest
+
+            if self.state.schedule is not None and self.state.schedule.is_due(self.done):
+                self._set_schedule(jax.device_get(self.state.schedule).refit())
+            logging = self._evaluates() or self.done % train.log_every == 0
+            saving = stopping or self._evaluates() or self.done % train.checkpoint_every == 0
+            if logging or saving:
+                stopping |= self._absorb(pending)
+                pending = None
+                if saving or stopping:
+                    self._save(ends_window=logging)
+                if logging:
+                    self._report()
+            if stopping and self.done < train.steps:
+                raise Interrupted(self.done, self._stop.signal or signal.SIGTERM)
+
+    def _absorb(self, metrics: StepMetrics) -> bool:
+        """Waits for step `done` and counts it. Returns whether all hosts should stop."""
+        metrics, window = jax.device_get(metrics), self._window
+        elapsed, self._clock = time.perf_counter() - self._clock, time.perf_counter()
+        window.steps += 1
+        window.seconds += elapsed
+        if metrics.applied:
+            window.loss += float(metrics.loss)
+            window.grad_norm += float(metrics.grad_norm)
+            self._skipped_in_a_row = 0
+        else:
+            window.skipped += 1
+            self._skipped_in_a_row += 1
+        if self._skipped_in_a_row == min(MAX_SKIPPED, self.settings.train.steps):
+            raise UserError(
+                f"The {'gradient' if np.isfinite(metrics.loss) else 'loss'} was not finite at every "
+                f"step from {self.done - self._skipped_in_a_row + 1} to {self.done}. None of them "
+                "changed the weights. Start again with a lower optimizer.learning_rate, or resume "
+                "with --config.model.precision=float32."
+            )
+        speed = self._tokens_per_step * window.steps / window.seconds
+        self._bar.set_postfix_str(f"loss {metrics.loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+        self._bar.update()
+        return bool(metrics.stop or (self._stop.signal and jax.process_count() == 1))
+
+    def _evaluates(self) -> bool:
+        every = self.settings.eval.every
+        return self.done == self.settings.train.steps or (
+            bool(every) and self.done % (every or 1) == 0
+        )
+
+    def _save(self, *, ends_window: bool) -> None:
+        about = {
+            "step": self.done,
+            "spec": self.spec.to_dict(),
+            "settings": self.settings.to_dict(),
+            "data": self.data.fingerprint,
+            "window": dataclasses.asdict(self._window),
+            "ends_window": ends_window,
+        }
+        self._checkpoints.save(self.done, _parts(self.state), about)
+
+    def _report(self) -> None:
+        metrics = self._window.means(self._tokens_per_step)
+        if self._evaluates():
+            # Several hosts can stop only together, which is between steps.
+            alone = jax.process_count() == 1
+            with self._stop.at_once(self.done) if alone else contextlib.nullcontext():
+                lm = self.model()
+                result = self.evaluator(lm)
+            metrics |= result.metrics
+            if self._logs:
+                save_result(self.workdir / "eval", result, lm, self.settings.to_dict())
+                if self.done < self.settings.train.steps:
+                    self._bar.write(f"Step {self.done}: {summary(metrics)}")
+            self._clock = time.perf_counter()
+        if self._logs:
+            self._logs.write(self.done, metrics)
+        self._window = Window()
+
+    def _set_schedule(self, schedule: Any) -> None:
+        placed = sharding.put_weights(schedule, self.plan.mesh)
+        self.state = dataclasses.replace(self.state, schedule=placed)
+
+    @property
+    def _tokens_per_step(self) -> int:
+        return self.settings.train.batch_size * self.spec.codec.length
+
+
+def _parts(state: TrainState) -> dict[str, Any]:
+    return {name: part for name in _PARTS if (part := getattr(state, name)) is not None}
+
+
+def _bar_options(leader: bool) -> dict[str, Any]:
+    # In a log file every redraw stays, so there they are rare.
+    live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    interval = 0.2 if live else 30
+    return {
+        "disable": not leader,
+        "mininterval": interval,
+        "maxinterval": 2 * interval,
+        "miniters": 1,
+    }

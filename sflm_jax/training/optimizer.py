@@ -1,0 +1,60 @@
+"""The optimiser and its learning rate. The defaults are the paper's."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from sflm_jax.fields import BelowOne, NonNegative, NonNegativeFloat, PositiveFloat, Share
+from sflm_jax.nets import Params
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    name: Literal["adamw", "muon"] = "adamw"  # Muon takes the blocks' matrices, AdamW the rest.
+    learning_rate: PositiveFloat = 3e-4
+    warmup_steps: NonNegative = 2500
+    decay_share: Share = 0.0  # The rate falls linearly to 0 over this last share of the steps.
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.999
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat = 1.0
+    ema_decay: BelowOne = 0.9999
+
+
+def learning_rate(settings: OptimizerSettings, steps: int) -> optax.Schedule:
+    def rate(step: Any) -> Array:
+        rising = step / settings.warmup_steps if settings.warmup_steps else 1
+        falling = (steps - step) / (settings.decay_share * steps) if settings.decay_share else 1
+        return settings.learning_rate * jnp.clip(jnp.minimum(rising, falling), 0, 1)
+
+    return rate
+
+
+def make_optimizer(settings: OptimizerSettings, steps: int) -> optax.GradientTransformation:
+    rate, decay = learning_rate(settings, steps), settings.weight_decay
+    if settings.name == "adamw":
+        update = optax.adamw(rate, settings.beta1, settings.beta2, weight_decay=decay)
+    else:
+        update = optax.contrib.muon(
+            rate,
+            weight_decay=decay,
+            adam_b1=settings.beta1,
+            adam_b2=settings.beta2,
+            adam_weight_decay=decay,
+            muon_weight_dimension_numbers=_block_matrices,
+            consistent_rms=0.2,  # Steps as large as AdamW's, so one learning rate serves both.
+        )
+    return optax.chain(optax.clip_by_global_norm(settings.clip_norm), update)
+
+
+def _block_matrices(params: Params) -> Params:
+    def axes(path: Any, _: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        names = [key.key for key in path]
+        chosen = names[0] == "blocks" and names[-1] == "kernel" and names[1] != "modulation"
+        return optax.contrib.MuonDimensionNumbers(1, 2) if chosen else None
+
+    return jax.tree.map_with_path(axes, params)

@@ -1,0 +1,151 @@
+"""Fits a run to its devices: the mesh, the micro-batch and rematerialisation."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from sflm_jax import devices, sharding
+from sflm_jax.errors import UserError
+from sflm_jax.nets import Network
+from sflm_jax.nets.attention import has_fused_kernel
+from sflm_jax.storage import ModelSpec
+from sflm_jax.training.optimizer import make_optimizer
+from sflm_jax.training.settings import Settings
+from sflm_jax.training.step import Trainer, TrainState
+from sflm_jax.vocab.tiles import default_tile_size
+
+_STATE_BYTES = 20  # For each parameter: itself, its EMA, two moments and a gradient.
+_HEADROOM = 0.9
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    trainer: Trainer
+    mesh: Mesh
+
+    @property
+    def micro_batch_size(self) -> int:
+        """Examples on a device at once."""
+        each = self.trainer.batch_size // sharding.batch_shards(self.mesh)
+        return each // self.trainer.micro_batches
+
+    def abstract_state(self) -> TrainState:
+        """Shapes and shardings, with nothing allocated."""
+        shapes = jax.eval_shape(self.trainer.initial_state, np.uint32(0))
+        return jax.tree.map(
+            lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
+            shapes,
+            sharding.weight_shardings(shapes, self.mesh),
+        )
+
+    def initial_state(self, seed: int, params: Any = None) -> TrainState:
+        """Made in its shards: no device ever holds the whole of it."""
+        where = jax.tree.map(lambda x: x.sharding, self.abstract_state())
+        make = jax.jit(self.trainer.initial_state, out_shardings=where)
+        return make(np.uint32(seed), sharding.put_weights(params, self.mesh))
+
+    def trace_step(self) -> jax.stages.Traced:
+        state, size = self.abstract_state(), self.trainer.batch_size
+        split, whole = (NamedSharding(self.mesh, s) for s in (sharding.BATCH, PartitionSpec()))
+        shape = (size, self.trainer.network.length)
+        batch = [(shape, np.int32), (shape, np.bool_), ((size,), np.bool_)]
+        outputs = (jax.tree.map(lambda x: x.sharding, state), whole)
+        step = jax.jit(self.trainer.step, donate_argnums=0, out_shardings=outputs)
+        with devices.computing(self.mesh, self.trainer.network.settings.dtype):
+            return step.trace(
+                state,
+                jax.ShapeDtypeStruct((), np.uint32),
+                *(jax.ShapeDtypeStruct(*x, sharding=split) for x in batch),
+            )
+
+    def state_bytes(self) -> int:
+        """On one device, with the gradients and, if they are accumulated, their sum."""
+        state = self.abstract_state()
+        gradients = [state.params] * min(self.trainer.micro_batches, 2)
+        leaves = jax.tree.leaves((state, gradients))
+        return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in leaves)
+
+    def activation_bytes(self) -> int:
+        """An estimate, for one device. The compiler's own figure is checked before a run."""
+        network, tensor = self.trainer.network, self.mesh.shape["tensor"]
+        model, positions = network.settings, self.micro_batch_size * network.length
+        item, rows = model.dtype.itemsize, network.wiring.rows
+        # What a block keeps for each position: float32 copies of the residual stream, and the
+        # wide vectors of attention and the MLP, which tensor parallelism splits.
+        block = model.width * (32 + 32 * item / tensor)
+        if not has_fused_kernel(model, network.wiring, network.length):
+            block += 10 * model.heads * network.length / tensor
+        blocks = 2 * block + 4 * model.width * model.depth if network.remat else block * model.depth
+        logits = 12 * min(default_tile_size(), positions * rows)
+        gathered_head = 12 * model.width * rows
+        return int(positions * (blocks + 32 * model.width) + logits + gathered_head)
+
+
+def flops_per_token(network: Network) -> int:
+    """Of the matrix products in a train step, not counting recomputation."""
+    model = network.settings
+    block = 12 * model.width**2 + 2 * network.length * model.width
+    return 6 * (model.depth * block + model.width * network.wiring.rows)
+
+
+def candidates(settings: Settings, spec: ModelSpec, memory: int) -> Iterator[Plan]:
+    """The plans that may fit, fastest first. All give the same result, up to rounding."""
+    train, network = settings.train, spec.network
+    mesh = sharding.make_mesh(settings.mesh, _STATE_BYTES * network.size() / memory)
+    if spec.model.heads % settings.mesh.tensor:
+        raise UserError(
+            f"mesh.tensor={settings.mesh.tensor} must divide model.heads={spec.model.heads}."
+        )
+    shards = sharding.batch_shards(mesh)
+    each, extra = divmod(train.batch_size, shards)
+    if extra:
+        raise UserError(
+            f"train.batch_size={train.batch_size} does not split evenly over {shards} devices. "
+            f"Use a multiple of {shards}, such as --config.train.batch_size={(each + 1) * shards}."
+        )
+    sizes = [n for n in range(min(each, train.micro_batch_size or each), 0, -1) if each % n == 0]
+    # Accumulating costs less than recomputing, so rematerialisation comes last.
+    remats = (False, True) if train.remat is None else (train.remat,)
+    options = [(remat, size) for remat in remats for size in sizes]
+    for remat, size in options:
+        trainer = Trainer(
+            method=spec.method,
+            network=network.clone(remat=remat),
+            optimizer=make_optimizer(settings.optimizer, train.steps),
+            ema_decay=settings.optimizer.ema_decay,
+            batch_size=train.batch_size,
+            micro_batches=each // size,
+        )
+        plan = Plan(trainer=trainer, mesh=mesh)
+        fits = plan.state_bytes() + plan.activation_bytes() <= _HEADROOM * memory
+        if fits or (remat, size) == options[-1]:
+            yield plan
+
+
+def compile_step(
+    settings: Settings, spec: ModelSpec, memory: int
+) -> tuple[Plan, jax.stages.Compiled]:
+    """The first plan whose compiled step fits."""
+    for plan in candidates(settings, spec, memory):
+        try:
+            step = plan.trace_step().lower().compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):  # TPUs refuse while compiling.
+                raise
+        else:
+            if compiled_bytes(step) <= memory:
+                return plan, step
+    raise UserError(
+        f"A train step does not fit in the {memory / 2**30:.1f} GiB of a device, even with one "
+        "example at a time. Use more devices, a smaller model or a shorter data.length."
+    )
+
+
+def compiled_bytes(step: jax.stages.Compiled) -> int:
+    used: Any = step.memory_analysis()
+    outputs = used.output_size_in_bytes - used.alias_size_in_bytes
+    return used.argument_size_in_bytes + used.temp_size_in_bytes + outputs

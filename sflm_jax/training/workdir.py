@@ -1,0 +1,111 @@
+"""A run's folder: who may write in it, and whether a command continues the run that it holds."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import jax
+from etils import epath
+
+from sflm_jax import parsing, paths
+from sflm_jax.data import PreparedData, codec_from_dict
+from sflm_jax.errors import UserError
+from sflm_jax.storage.spec import check_version, same_tokens
+from sflm_jax.training.settings import Settings
+
+SETTINGS = "run.json"
+METRICS = "metrics.jsonl"
+
+# These may change when a run is resumed. The data is compared by its content instead.
+_ADJUSTABLE = (
+    "data.",
+    "eval.",
+    "mesh.",
+    "sample.",
+    "model.precision",
+    "train.steps",
+    "train.micro_batch_size",
+    "train.remat",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.init_from",
+)
+
+
+@contextlib.contextmanager
+def claim(workdir: epath.Path) -> Iterator[None]:
+    """Makes the folder and keeps other jobs out of it until the block ends, or the process does."""
+    if jax.process_index() > 0:
+        yield
+        return
+    if not (workdir / SETTINGS).exists():
+        for name in (METRICS, "checkpoints", "sflm_jax.json"):
+            if (workdir / name).exists():
+                raise UserError(f"{workdir} is not a run but holds {name}. Use another --workdir.")
+    with contextlib.ExitStack() as stack:
+        try:
+            workdir.mkdir(parents=True, exist_ok=True)
+            if not paths.is_remote(workdir):
+                stack.enter_context(filelock.FileLock(workdir / ".lock", blocking=False))
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another job is training in {workdir}. Stop it, or use another --workdir."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot use {workdir} as the work folder: {error}.") from error
+        yield
+
+
+def saved_settings(workdir: epath.Path) -> dict[str, Any] | None:
+    """Those of the last command that trained here."""
+    if not (workdir / SETTINGS).exists():
+        return None
+    try:
+        return json.loads((workdir / SETTINGS).read_bytes())["settings"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{workdir / SETTINGS} does not hold the settings of a run.") from error
+
+
+def save_settings(workdir: epath.Path, settings: Settings) -> None:
+    saved_settings(workdir)  # Refuses to replace another program's file of this name.
+    paths.write_atomically(
+        workdir / SETTINGS, json.dumps({"settings": settings.to_dict()}, indent=2)
+    )
+
+
+def check_settings(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> None:
+    """Refuses settings that would turn the checkpoint's run into a different one."""
+    check_version(about["spec"])
+    if changes := [c for c in _changes(about, settings) if not c.startswith(_ADJUSTABLE)]:
+        raise _another_run(workdir, ", ".join(changes))
+    if settings.train.steps < about["step"]:
+        raise UserError(
+            f"The run in {workdir} is at step {about['step']}, past "
+            f"train.steps={settings.train.steps}. Raise it, or use another --workdir."
+        )
+
+
+def check_data(
+    workdir: epath.Path, about: dict[str, Any], settings: Settings, prepared: PreparedData
+) -> None:
+    """Refuses other examples or another tokenizer, but not the same files in another place."""
+    codec = codec_from_dict(about["spec"]["codec"])
+    if prepared.fingerprint != about["data"] or not same_tokens(codec, prepared.codec):
+        changes = [change for change in _changes(about, settings) if change.startswith("data.")]
+        raise _another_run(workdir, f"other data: {', '.join(changes) or 'the files have changed'}")
+
+
+def _changes(about: dict[str, Any], settings: Settings) -> list[str]:
+    before = parsing.flatten(Settings.from_dict(about["settings"]).to_dict())
+    now = parsing.flatten(settings.to_dict())
+    return [f"{k}={now[k]!r} (was {before[k]!r})" for k in now if before.get(k, now[k]) != now[k]]
+
+
+def _another_run(workdir: epath.Path, difference: str) -> UserError:
+    return UserError(
+        f"{workdir} holds a different run. This command has {difference}. Nothing was changed. "
+        "Use another --workdir; --config.train.init_from starts it from these weights."
+    )
