@@ -22,7 +22,10 @@ class TextCodec:
 
     def __init__(self, *, tokenizer: Tokenizer, length: int) -> None:
         self.tokenizer, self.length = tokenizer, length
-        self.vocabulary = Vocabulary(size=tokenizer.size, bos=tokenizer.boundary)
+        spare = tokenizer.pad == tokenizer.size - 1
+        self.vocabulary = Vocabulary(
+            size=tokenizer.size, bos=tokenizer.boundary, last_is_spare=spare
+        )
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)
@@ -71,13 +74,15 @@ class SudokuCodec:
 
     task = "sudoku"
 
-    def __init__(self, *, size: int, in_place: bool) -> None:
+    def __init__(self, *, size: int, in_place: bool, length: int | None = None) -> None:
+        """`length` is for an imported model whose length is not that of the layout."""
         self.size, self.in_place = size, in_place
         self.vocabulary = Vocabulary(size=size + 3, bos=size + 2)
         cells = np.arange(size * size)
         self._cells = cells if in_place else cells + cells // size  # Their places in a grid's ids.
         self._grid_length = int(self._cells[-1]) + 1
-        self.length = self._grid_length if in_place else 2 * (1 + self._grid_length)
+        self._start = 0 if in_place else 2 + self._grid_length  # Of the solution.
+        self.length = length or self._start + self._grid_length
 
     def encode(self, text: str) -> list[int]:
         return self._grids(to_array(parse_puzzle(text, self.size))[None])[0].tolist()
@@ -93,12 +98,12 @@ class SudokuCodec:
             return self._grids(solutions), puzzles == 0
         bos = np.full((len(puzzles), 1), self.vocabulary.bos, np.int32)
         tokens = np.hstack([bos, self._grids(puzzles), bos, self._grids(solutions)])
-        mask = np.arange(self.length) >= self.length - self._grid_length
+        mask = np.arange(self.length) >= self._start
         return tokens, np.tile(mask, (len(puzzles), 1))
 
     def solution(self, ids: Ids) -> str:
         """The digits of a whole example's solution; 0 where a token is missing or no digit."""
-        ids = np.asarray(ids).tolist()[self.length - self._grid_length :]
+        ids = np.asarray(ids).tolist()[self._start :]
         tokens = (ids[place] if place < len(ids) else 0 for place in self._cells)
         return "".join(str(token) if 0 < token <= self.size else "0" for token in tokens)
 
@@ -109,7 +114,8 @@ class SudokuCodec:
         return "".join(spellings.get(token, "?") for token in np.asarray(ids).tolist())
 
     def to_dict(self) -> dict[str, Any]:
-        return {"task": self.task, "size": self.size, "in_place": self.in_place}
+        layout = {"size": self.size, "in_place": self.in_place, "length": self.length}
+        return {"task": self.task, **layout}
 
     def _grids(self, digits: np.ndarray) -> np.ndarray:
         ids = np.full((len(digits), self._grid_length), self.size + 1, np.int32)

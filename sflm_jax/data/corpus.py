@@ -4,113 +4,121 @@ import itertools
 import time
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from sflm_jax.data.codecs import PairsCodec, TextCodec
-from sflm_jax.data.formats import Fragment, Record
+from sflm_jax.data.formats import Fragment, Source
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.shards import Shard
-from sflm_jax.data.sources import Source
+from sflm_jax.data.tokenizer import Tokenizer
 
 _BLOCK_CHARACTERS = 2**21
 _COMMIT_SECONDS = 5.0
 
 
+class Position(NamedTuple):
+    """How far reading has come. A shard keeps it as its `progress`."""
+
+    source: int = 0
+    records: int = 0  # Read from that source.
+    documents: int = 0
+    empty: int = 0  # Records left out for want of text.
+    inside_document: bool = False
+
+
 def write_text(
-    shard: Shard, sources: list[Source], codec: TextCodec, settings: DataSettings
+    shard: Shard, *, sources: list[Source], codec: TextCodec, settings: DataSettings
 ) -> None:
     """Writes `tokens`, every document with an EOS after it, and `ends`, where each one ends."""
-    tokenizer = codec.tokenizer
+    tokenizer, columns = codec.tokenizer, [settings.text_column]
     eos = np.array([tokenizer.boundary])
-    for block in _blocks(shard, sources, [settings.text_column], settings.max_documents):
-        texts = [text for (text,) in block]
-        parts, ends, position = [], [], shard.count("tokens")
-        for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True):
+    blocks = _read_blocks(sources, columns, settings.max_documents, Position(**shard.progress))
+    for texts, encoded in _tokenised(shard, tokenizer, blocks, len(sources)):
+        parts, ends, end = [], [], shard.count("tokens")
+        for text, ids in zip(texts, encoded, strict=True):
             parts.append(ids)
-            position += len(ids)
+            end += len(ids)
             if not isinstance(text, Fragment):
                 parts.append(eos)
-                ends.append(position := position + 1)
-        shard.append("tokens", np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"))
+                ends.append(end := end + 1)
+        shard.append("tokens", tokenizer.pack(parts))
         shard.append("ends", np.array(ends, "<i8"))
 
 
 def write_pairs(
-    shard: Shard, sources: list[Source], codec: PairsCodec, settings: DataSettings
+    shard: Shard, *, sources: list[Source], codec: PairsCodec, settings: DataSettings
 ) -> None:
     """Writes each split's `tokens`, prompts and answers in turn, and `ends`, where each ends."""
-    tokenizer = codec.tokenizer
+    tokenizer, columns = codec.tokenizer, [settings.prompt_column, settings.answer_column]
     room = codec.length - len(codec.encode_prompt("")) - 1
-    columns = [settings.prompt_column, settings.answer_column]
-    for block in _blocks(shard, sources, columns, settings.max_documents):
-        texts = [text.strip() for pair in block for text in pair]
-        ids = tokenizer.encode_batch(texts)
+    blocks = _read_blocks(sources, columns, settings.max_documents, Position(**shard.progress))
+    stripped = (([text.strip() for text in texts], position) for texts, position in blocks)
+    for texts, ids in _tokenised(shard, tokenizer, stripped, len(sources)):
         splits: dict[str, list[np.ndarray]] = {"train": [], "validation": []}
         for text, prompt, answer in zip(texts[::2], ids[::2], ids[1::2], strict=True):
             if len(prompt) + len(answer) <= room:
-                held_out = (
-                    zlib.crc32(text.encode(), settings.seed) < settings.validation_share * 2**32
+                # A hash of the prompt sends all its repeats the same way, with nothing to remember.
+                lot = zlib.crc32(text.encode(), settings.seed) / 2**32
+                splits["train" if lot >= settings.validation_share else "validation"] += (
+                    prompt,
+                    answer,
                 )
-                splits["validation" if held_out else "train"] += prompt, answer
         for split, parts in splits.items():
-            if parts:
-                ends = shard.count(f"{split}.tokens") + np.cumsum([len(part) for part in parts])
-                tokens = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
-                shard.append(f"{split}.ends", ends.astype("<i8"))
-                shard.append(f"{split}.tokens", tokens)
+            ends = np.cumsum([len(part) for part in parts], dtype="<i8")
+            shard.append(f"{split}.ends", ends + shard.count(f"{split}.tokens"))
+            shard.append(f"{split}.tokens", tokenizer.pack(parts))
 
 
-def _blocks(
-    shard: Shard, sources: list[Source], columns: Sequence[str], limit: int | None
-) -> Iterator[list[Record]]:
-    """The records still to do. A block counts as written once the next is asked for."""
-    start = {"source": 0, "record": 0, "documents": 0, "continued": False} | shard.progress
-    committed = time.monotonic()
-    with tqdm(
-        desc="Tokenising", total=limit, initial=start["documents"], unit=" documents", disable=None
-    ) as bar:
-        for block, shard.progress in _read(sources, columns, limit, **start):
-            if block:
-                yield block
-            bar.set_postfix_str(f"file {shard.progress['source'] + 1}/{len(sources)}", False)
-            bar.update(shard.progress["documents"] - bar.n)
+def _tokenised(
+    shard: Shard, tokenizer: Tokenizer, blocks: Iterator[tuple[list[str], Position]], files: int
+) -> Iterator[tuple[list[str], list[np.ndarray]]]:
+    """Each block's texts and ids. A block counts as written once the next is asked for."""
+    committed, done = time.monotonic(), Position(**shard.progress).documents
+    with (
+        tqdm(desc="Tokenising", initial=done, unit=" documents", disable=None) as bar,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        jobs = ((texts, at, pool.submit(tokenizer.encode_batch, texts)) for texts, at in blocks)
+        # Looking one job ahead keeps the tokenizer's threads busy while this one reads and writes.
+        job = next(jobs, None)
+        while job:
+            (texts, position, encoded), job = job, next(jobs, None)
+            yield texts, encoded.result()
+            shard.progress = position._asdict()
+            bar.set_postfix_str(f"file {position.source + 1} of {files}", refresh=False)
+            bar.update(position.documents - bar.n)
             if time.monotonic() - committed >= _COMMIT_SECONDS:
                 shard.commit()
                 committed = time.monotonic()
 
 
-def _read(
-    sources: list[Source],
-    columns: Sequence[str],
-    limit: int | None,
-    *,
-    source: int,
-    record: int,
-    documents: int,
-    continued: bool,
-) -> Iterator[tuple[list[Record], dict[str, int]]]:
-    """Blocks of records from the given position on, each with the position that follows it."""
-    records = (
-        (index, number, row)
-        for index in range(source, len(sources))
-        for number, row in itertools.islice(
-            enumerate(sources[index].read(columns), 1), record if index == source else 0, None
-        )
-    )
-    done = documents == limit
-    while not done:
-        block, characters, done = [], 0, True
-        for index, number, row in records:
-            if not continued and not any(text and not text.isspace() for text in row):
+def _read_blocks(
+    sources: list[Source], columns: Sequence[str], limit: int | None, start: Position
+) -> Iterator[tuple[list[str], Position]]:
+    """The records' texts from `start` on, in blocks, each with the position that follows it."""
+    first, records, documents, empty, inside_document = start
+    if documents == limit:
+        return
+    texts: list[str] = []
+    characters = 0
+    for source in range(first, len(sources)):
+        records = records if source == first else 0
+        for record in itertools.islice(sources[source].read(columns), records, None):
+            records += 1
+            if not inside_document and not all(map(str.strip, record)):
+                empty += 1
                 continue
-            block.append(row)
-            continued = isinstance(row[0], Fragment)
-            documents += not continued
-            characters += sum(map(len, row))
-            if documents == limit or characters >= _BLOCK_CHARACTERS:
-                done = documents == limit
-                break
-        if block:
-            yield block, dict(source=index, record=number, documents=documents, continued=continued)
+            texts += record
+            characters += sum(map(len, record))
+            inside_document = isinstance(record[0], Fragment)
+            documents += not inside_document
+            if characters >= _BLOCK_CHARACTERS or documents == limit:
+                yield texts, Position(source, records, documents, empty, inside_document)
+                texts, characters = [], 0
+                if documents == limit:
+                    return
+    yield texts, Position(len(sources) - 1, records, documents, empty)

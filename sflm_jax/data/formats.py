@@ -1,6 +1,7 @@
 """Reads records from one text, JSON Lines or Parquet file, in bounded memory."""
 
 import contextlib
+import dataclasses
 import gzip
 import json
 import os
@@ -19,8 +20,33 @@ _FRAGMENT_CHARACTERS = 2**16
 _UP_TO_LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
+@dataclasses.dataclass(frozen=True)
+class Source:
+    identity: str  # Changes whenever the content may have.
+    read: Callable[[Sequence[str]], Iterator[Record]]  # Takes the names of the columns.
+
+
 class Fragment(str):
     """Part of a long document, which goes on in the next record."""
+
+
+def read_file(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+    """The file's records. Its name tells its format."""
+    match _suffix(path.name):
+        case ".jsonl" | ".ndjson" | ".json":
+            return _read_json_lines(path, columns)
+        case ".parquet":
+            return _read_parquet(path, columns)
+        case ".csv" | ".tsv" | ".xlsx" | ".arrow":
+            raise UserError(f"Cannot read a table such as {path}. Save it as .jsonl or .parquet.")
+    if len(columns) > 1:
+        raise UserError(f"{path} is plain text, without columns {columns}. Use .jsonl or .parquet.")
+    return _read_text(path)
+
+
+def is_data_file(name: str) -> bool:
+    """Whether a file found in a folder belongs to the corpus, unlike a README.md or metadata."""
+    return _suffix(name) in (".txt", ".jsonl", ".ndjson", ".parquet")
 
 
 @contextlib.contextmanager
@@ -28,7 +54,7 @@ def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     """Opens UTF-8 text, gzipped if it is named so, dropping a BOM and normalising line ends."""
     opener: Any = gzip.open if str(path).lower().endswith(".gz") else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(os.path.expanduser(path), "rt", encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
@@ -39,26 +65,37 @@ def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
 
 
 def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record:
-    """The row's text in the given columns."""
+    """The row's text in the given columns. A null counts as no text."""
+    texts = []
     for column in columns:
         if column not in row:
             raise UserError(
                 f"{where} has no column {column!r}, only {list(row)}. Name the right one in "
                 "data.text_column, or for pairs in data.prompt_column and data.answer_column."
             )
-        if not isinstance(row[column], str):
+        value = "" if row[column] is None else row[column]
+        try:
+            text = value.decode() if isinstance(value, bytes) else value
+            if not text.isascii():
+                text.encode()  # JSON can spell half a surrogate pair, which is no character.
+        except (AttributeError, UnicodeError):
             raise UserError(
-                f"{where}: {column!r} is {row[column]!r:.60}, not text. "
+                f"{where}: {column!r} is {value!r:.60}, which is not valid text. "
                 "Mend or remove the row, or choose another column."
-            )
-    return tuple([row[column] for column in columns])
+            ) from None
+        texts.append(text)
+    return tuple(texts)
 
 
-def _read_text(path: Path, columns: Sequence[str]) -> Iterator[Record]:
-    if len(columns) > 1:
-        raise UserError(f"{path} is plain text, without columns {columns}. Use JSONL or Parquet.")
+def _suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def _read_text(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
         text = file.read(_FRAGMENT_CHARACTERS)
+        if "\0" in text:
+            raise UserError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
         while more := file.read(_FRAGMENT_CHARACTERS):
             cut = match.end() if (match := _UP_TO_LAST_WORD_END.match(text)) else len(text)
             yield (Fragment(text[:cut]),)
@@ -90,26 +127,10 @@ def _read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
     try:
         # Buffered reads keep memory flat even when the file is one huge row group.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            select(dict.fromkeys(file.schema_arrow.names, ""), columns, str(path))
+            select(dict.fromkeys(file.schema_arrow.names), columns, str(path))
             batches = file.iter_batches(256, columns=list(set(columns)), use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield select(row, columns, f"{path}, row {number}")
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read {path} as Parquet ({error}). Get a whole copy.") from error
-
-
-Reader = Callable[[Path, Sequence[str]], Iterator[Record]]
-READERS: dict[str, Reader] = {
-    ".txt": _read_text,
-    ".md": _read_text,
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".json": _read_json_lines,
-    ".parquet": _read_parquet,
-}
-
-
-def suffix(name: str) -> str:
-    """The part of a file's name that tells its format."""
-    return Path(name.lower().removesuffix(".gz")).suffix

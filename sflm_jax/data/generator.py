@@ -32,7 +32,8 @@ def generate(settings: SudokuSettings, seed: int) -> np.ndarray:
     first = seed
     with tqdm(desc="Making puzzles", total=count, unit=" puzzles", disable=None) as progress:
         while missing := count - len(by_solution):
-            seeds = range(first, first := first + max(missing, 100))
+            seeds = range(first, first + max(missing, 100))  # Repeats call for another round.
+            first = seeds.stop
             jobs = [seeds[i : i + _PUZZLES_PER_JOB] for i in range(0, len(seeds), _PUZZLES_PER_JOB)]
             # joblib starts fresh interpreters, which is safe beside JAX and needs no main guard.
             run = joblib.Parallel(min(len(jobs), joblib.cpu_count()), return_as="generator")
@@ -62,6 +63,8 @@ def _fill(size: int, rng: random.Random) -> list[int]:
     units_of_cells = sudoku.units_of_cells(size).tolist()
     grid, used = [0] * (size * size), [0] * (3 * size)
     bits = [1 << digit for digit in range(size)]
+    swaps = [(i, (i + 1).bit_length()) for i in range(size - 1, 0, -1)]
+    random_bits = rng.getrandbits
 
     def fill_from(cell: int) -> bool:
         if cell == len(grid):
@@ -70,7 +73,11 @@ def _fill(size: int, rng: random.Random) -> list[int]:
         in_row, in_column, in_box = used[row], used[column], used[box]
         taken = in_row | in_column | in_box
         order = bits.copy()
-        rng.shuffle(order)
+        # The very draws of rng.shuffle(order), whose calls would take most of the time.
+        for i, width in swaps:
+            while (j := random_bits(width)) > i:
+                pass
+            order[i], order[j] = order[j], order[i]
         for bit in order:
             if not bit & taken:
                 used[row], used[column], used[box] = in_row | bit, in_column | bit, in_box | bit
@@ -86,14 +93,14 @@ def _fill(size: int, rng: random.Random) -> list[int]:
 
 def _blank(solutions: np.ndarray, orders: np.ndarray, clues: int) -> np.ndarray:
     """Blanks each grid's cells in its order, skipping any that would allow a second solution."""
-    puzzles = solutions.copy()
+    puzzles, every_digit = solutions.copy(), 2 ** int(solutions.max()) - 1
     for cells in orders.T:
         (rows,) = np.nonzero(np.count_nonzero(puzzles, axis=1) > clues)
         if not len(rows):
             break
         # The puzzle has one solution so far, so a second one would have to differ in this cell.
         boards = sudoku.to_boards(puzzles[rows])
-        boards[cells[rows], np.arange(len(rows))] ^= 2 ** int(solutions.max()) - 1
+        boards[cells[rows], np.arange(len(rows))] ^= every_digit
         unique = rows[sudoku.search(boards)[0] == 0]
         puzzles[unique, cells[unique]] = 0
     return puzzles

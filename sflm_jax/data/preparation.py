@@ -1,17 +1,21 @@
 """From settings to a training and a validation split, by way of the cache."""
 
 import dataclasses
+import functools
 import logging
-import os
 from pathlib import Path
 
 from sflm_jax.data import corpus, generator
 from sflm_jax.data.codecs import Codec, PairsCodec, SudokuCodec, TextCodec, make_codec
+from sflm_jax.data.formats import Source
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.shards import Shard, cached, digest
-from sflm_jax.data.sources import Source, find_sources
+from sflm_jax.data.sources import find_sources
 from sflm_jax.data.splits import PairsSplit, Split, SudokuSplit, TextSplit
 from sflm_jax.errors import UserError
+from sflm_jax.paths import cache_root, is_remote
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,19 +39,16 @@ def prepare(settings: DataSettings) -> PreparedData:
         shard, train, validation = _prepare_pairs(settings, codec)
     else:
         shard, train, validation = _prepare_text(settings, codec)
-    first_held_out = validation.take([0]).tokens.tolist()  # Pins where the splits part.
-    examples = [
-        shard.arrays,
-        len(train),
-        len(validation),
-        first_held_out,
-        settings.prompt_rate + 0.0,
-    ]
+    # The arrays' checksums stand for the content, and one finished example for the layout.
+    content = [shard.arrays, len(train), len(validation), float(settings.prompt_rate)]
+    layout = [validation.take([0]).tokens.tolist(), codec.vocabulary.size]
+    if empty := shard.progress.get("empty"):
+        _log.warning("Leaving out %d record(s) of %s that lack text.", empty, settings.path)
     return PreparedData(
         codec=codec,
         train=train,
         validation=validation,
-        fingerprint=digest([examples, dataclasses.astuple(codec.vocabulary)]),
+        fingerprint=digest([content, layout]),
         directory=shard.directory,
         prompt_rate=settings.prompt_rate,
     )
@@ -59,12 +60,8 @@ def _prepare_text(settings: DataSettings, codec: TextCodec) -> tuple[Shard, Spli
         [source.identity for source in sources],
         [codec.tokenizer.json, settings.text_column, settings.max_documents],
     ]
-    shard = cached(
-        _cache(settings),
-        "text",
-        recipe,
-        lambda new: corpus.write_text(new, sources, codec, settings),
-    )
+    write = functools.partial(corpus.write_text, sources=sources, codec=codec, settings=settings)
+    shard = cached(_cache(settings), "text", recipe, write)
     tokens, ends, width = shard["tokens"], shard["ends"], codec.length - 2
     if not len(tokens):
         raise UserError(f"{settings.path} holds no text. Point data.path at files that do.")
@@ -88,17 +85,13 @@ def _prepare_pairs(settings: DataSettings, codec: PairsCodec) -> tuple[Shard, Sp
         [codec.to_dict(), settings.prompt_column, settings.answer_column, settings.max_documents],
         [settings.validation_share, settings.seed],
     ]
-    shard = cached(
-        _cache(settings),
-        "pairs",
-        recipe,
-        lambda new: corpus.write_pairs(new, sources, codec, settings),
-    )
+    write = functools.partial(corpus.write_pairs, sources=sources, codec=codec, settings=settings)
+    shard = cached(_cache(settings), "pairs", recipe, write)
     train, validation = (
         PairsSplit(codec, shard[f"{name}.tokens"], shard[f"{name}.ends"])
         for name in ("train", "validation")
     )
-    read, kept = shard.progress.get("documents", 0), len(train) + len(validation)
+    read, kept = shard.progress["documents"], len(train) + len(validation)
     if not read:
         raise UserError(f"{settings.path} holds no pairs. Point data.path at files that do.")
     fitting = f"{kept:,} of the {read:,} pairs in {settings.path} fit in data.length={codec.length}"
@@ -110,7 +103,7 @@ def _prepare_pairs(settings: DataSettings, codec: PairsCodec) -> tuple[Shard, Sp
             f"{'all' if validation else 'none'} of them. Change the share or add pairs."
         )
     if kept < read:
-        logging.getLogger(__name__).warning("%s; the others are left out.", fitting)
+        _log.warning("%s; the others are left out.", fitting)
     return shard, train, validation
 
 
@@ -118,15 +111,11 @@ def _prepare_sudoku(settings: DataSettings, codec: SudokuCodec) -> tuple[Shard, 
     if settings.path:
         raise UserError(f"Sudoku puzzles are generated, not read. Unset data.path={settings.path}.")
     sudoku = settings.sudoku
+    count = sudoku.train_puzzles + sudoku.validation_puzzles
     shard = cached(
         _cache(settings),
         "sudoku",
-        [
-            sudoku.size,
-            sudoku.clues,
-            sudoku.train_puzzles + sudoku.validation_puzzles,
-            settings.seed,
-        ],
+        [sudoku.size, sudoku.clues, count, settings.seed],
         lambda new: new.append("grids", generator.generate(sudoku, settings.seed)),
     )
     grids, cut = shard["grids"].reshape(-1, 2, sudoku.size**2), sudoku.train_puzzles
@@ -140,6 +129,6 @@ def _sources(settings: DataSettings) -> list[Source]:
 
 
 def _cache(settings: DataSettings) -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sflm_jax"
-    default = Path(os.environ.get("SFLM_JAX_CACHE") or user_cache) / "data"
-    return Path(settings.cache_dir or default).expanduser()
+    if is_remote(cache := settings.cache_dir or cache_root() / "data"):
+        raise UserError(f"data.cache_dir={cache} cannot be memory-mapped. Use a local folder.")
+    return Path(cache).expanduser()

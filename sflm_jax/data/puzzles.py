@@ -11,6 +11,7 @@ from sflm_jax.errors import UserError
 
 _FIELD_SEPARATORS = re.compile(r"""[\s,;:|"']+""")
 _DRAWING = re.compile(r"""[\s,;"'|+=\-\[\]\u2500-\u257f]""")
+_RULE = re.compile(r"\D*(--|==|\u2500|\u2550)\D*")  # Its corners may be drawn with . or *.
 _CELLS = re.compile(r"[0-9._*]+")
 _BLANKS = str.maketrans("._*", "000")
 
@@ -52,26 +53,30 @@ def _hint(size: int) -> str:
 
 def _scan(lines: Iterable[str], size: int, name: str) -> Iterator[tuple[str, str | None]]:
     rows: list[str] = []  # Of a grid that spans several lines.
+    in_list = False  # Whether the last puzzle had a line to itself.
     for number, line in enumerate(lines, 1):
-        where = f"{name}, line {number}"
-        fields = _FIELD_SEPARATORS.split(line)
-        grids = [field for field in fields if len(field) == size**2 and _CELLS.fullmatch(field)]
-        cells = _DRAWING.sub("", line)
-        only_cells = _CELLS.fullmatch(cells)
-        if line.lstrip().startswith("#") or not cells:
+        cells, where = _DRAWING.sub("", line), f"{name}, line {number}"
+        if not cells or cells.startswith("#") or _RULE.fullmatch(line):
             continue
-        if only_cells and len(cells) == size:
+        fields = _FIELD_SEPARATORS.split(line)
+        grids = [field for field in fields if _count_cells(field) > 0.75 * size**2] or [cells]
+        if len(cells) == _count_cells(cells) == size:
             rows.append(cells)
             if len(rows) == size:
                 yield _checked(["".join(rows)], size, where)
-                rows = []
-        elif not rows and (grids or (only_cells and len(cells) == size**2)):
-            yield _checked(grids or [cells], size, where)
-        # Anything else is a title or a header, unless it looks like a damaged puzzle.
-        elif rows or only_cells or re.search(f"[0-9.]{{{size**2 // 2 + 1}}}", cells):
-            raise UserError(f"{where}: cannot read {line.strip()[:100]!r}. {_hint(size)}")
+                rows, in_list = [], False
+        elif not rows and all(len(grid) == _count_cells(grid) == size**2 for grid in grids):
+            yield _checked(grids, size, where)
+            in_list = True
+        # What is left is a title or a header, unless it may be a damaged puzzle.
+        elif rows or _count_cells(cells) > (0 if in_list else 0.75 * len(cells)):
+            raise UserError(f"{where}: cannot read {line.strip()[:200]!r}. {_hint(size)}")
     if rows:
         raise UserError(f"{name} ends after {len(rows)} rows of a grid. {_hint(size)}")
+
+
+def _count_cells(text: str) -> int:
+    return sum(map(len, _CELLS.findall(text)))
 
 
 def _checked(grids: list[str], size: int, where: str) -> tuple[str, str | None]:

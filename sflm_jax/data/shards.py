@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
 import numpy as np
 
 from sflm_jax.errors import UserError
@@ -29,9 +30,7 @@ class Shard:
             manifest = json.loads(self._manifest.read_text())
         except (FileNotFoundError, ValueError):
             manifest = {}
-        if manifest.get("format") != FORMAT or not all(
-            map(self._is_whole, manifest["arrays"].items())
-        ):
+        if manifest.get("format") != FORMAT or not self._holds(manifest["arrays"]):
             manifest = {}
         self.arrays: dict[str, dict[str, Any]] = manifest.get("arrays", {})
         self.progress: dict[str, Any] = manifest.get("progress", {})  # The builder's own notes.
@@ -72,10 +71,13 @@ class Shard:
     def _path(self, name: str) -> Path:
         return self.directory / f"{name}.bin"
 
-    def _is_whole(self, item: tuple[str, dict[str, Any]]) -> bool:
-        path, entry = self._path(item[0]), item[1]
-        size = entry["count"] * np.dtype(entry["dtype"]).itemsize
-        return path.exists() and path.stat().st_size >= size
+    def _holds(self, arrays: dict[str, dict[str, Any]]) -> bool:
+        """False if a file was lost or cut short, in which case the shard is made again."""
+        return all(
+            self._path(name).exists()
+            and self._path(name).stat().st_size >= a["count"] * np.dtype(a["dtype"]).itemsize
+            for name, a in arrays.items()
+        )
 
 
 def digest(value: Any) -> str:
@@ -84,8 +86,6 @@ def digest(value: Any) -> str:
 
 def cached(cache: Path, task: str, recipe: Any, build: Callable[[Shard], None]) -> Shard:
     """The shard for a recipe, which `build` writes or resumes unless it is complete."""
-    import filelock
-
     directory = cache / f"{task}-v{FORMAT}-{digest(recipe)}"
     try:
         # A complete shard needs no lock, so a cache may be read-only.

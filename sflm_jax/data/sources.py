@@ -1,24 +1,28 @@
 """Turns `data.path` into an ordered list of things to read."""
 
-import dataclasses
 import functools
 import glob
+import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sflm_jax.data.formats import READERS, Fragment, Record, suffix
+from sflm_jax.data import hub
+from sflm_jax.data.formats import Fragment, Record, Source, is_data_file, read_file, select
 from sflm_jax.errors import UserError
 
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    identity: str  # Changes whenever the content may have.
-    read: Callable[[Sequence[str]], Iterator[Record]]  # Takes the names of the columns.
+_FORMS = "Give a file, a folder, a glob, hf://datasets/OWNER/REPO/GLOB or tfds://NAME."
 
 
 def find_sources(path: str) -> list[Source]:
-    return [_local_source(file) for file in _local_files(path)]
+    if path.startswith("hf://datasets/"):
+        return hub.dataset_sources(path)
+    if path.startswith("tfds://"):
+        return [_tfds_source(path)]
+    return [
+        Source(_identity(file), functools.partial(read_file, Path(file)))
+        for file in _local_files(path)
+    ]
 
 
 def read_records(path: str | os.PathLike[str], columns: Sequence[str]) -> Iterator[Record]:
@@ -33,20 +37,58 @@ def read_records(path: str | os.PathLike[str], columns: Sequence[str]) -> Iterat
 
 
 def _local_files(path: str) -> list[str]:
-    pattern = os.path.expanduser(path)
-    if os.path.isfile(pattern):
-        return [pattern]
-    if os.path.isdir(pattern):
-        pattern = os.path.join(glob.escape(pattern), "**")
-    files = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    files = [file for file in files if suffix(file) in READERS]
-    if not files:
-        raise UserError(f"No data at {path}. Give a file, folder or glob: {', '.join(READERS)}.")
+    name = os.path.expanduser(path)
+    if os.path.isfile(name):
+        return [name]
+    is_folder = os.path.isdir(name)
+    pattern = os.path.join(glob.escape(name), "**") if is_folder else name
+    found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    if not is_folder:
+        if not found:
+            raise UserError(f"There is no file at {path}. {_FORMS}")
+        return found
+    way_out = f"Name other kinds with a glob, such as '{os.path.join(path, '**', '*.md')}'."
+    if not (files := list(filter(is_data_file, found))):
+        raise UserError(f"{path} holds no .txt, .jsonl or .parquet file. {way_out}")
+    if others := [file for file in found if not is_data_file(file)]:
+        logging.getLogger(__name__).warning(
+            "Leaving out %d file(s), such as %s. %s", len(others), others[0], way_out
+        )
     return files
 
 
-def _local_source(file: str) -> Source:
+def _identity(file: str) -> str:
     stat = os.stat(file)
     # Unlike mtime, ctime cannot be set back, so `cp -p` over a file does not pass unseen.
-    identity = f"{os.path.realpath(file)} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    return Source(identity, functools.partial(READERS[suffix(file)], Path(file)))
+    return f"{os.path.realpath(file)} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def _tfds_source(path: str) -> Source:
+    """One split of a TensorFlow Datasets data set: tfds://NAME[/CONFIG][:VERSION][@SPLIT]."""
+    try:
+        import tensorflow_datasets as tfds
+        from tensorflow_datasets.core import visibility
+    except ImportError as error:
+        raise UserError(f"{path} needs TFDS. Run: pip install 'sflm-jax[tfds]'") from error
+
+    name, _, split = path.removeprefix("tfds://").partition("@")
+    try:
+        # Community data sets are left out, since their index lies in a Google bucket.
+        with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]):
+            builder = tfds.builder(name)
+        if not builder.is_prepared():
+            # Unlike TFRecord, ArrayRecord is written and read without TensorFlow.
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(file_format="array_record", download_config=config)
+        rows = builder.as_data_source(split or "train")
+    except Exception as error:  # A builder is arbitrary code, and fails in arbitrary ways.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load {path} ({type(error).__name__}: {reason}). Check the name and the "
+            "network, or put it under $TFDS_DATA_DIR with `tfds build --file_format=array_record`."
+        ) from error
+
+    def read(columns: Sequence[str]) -> Iterator[Record]:
+        return (select(row, columns, f"{path}, row {i}") for i, row in enumerate(rows, 1))
+
+    return Source(f"{split} {_identity(os.path.join(builder.data_dir, 'dataset_info.json'))}", read)

@@ -9,6 +9,8 @@ import math
 
 import numpy as np
 
+from sflm_jax.errors import UserError
+
 BOX_SHAPES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}
 _BOARDS_AT_ONCE = 2048  # Fits the CPU's cache, and bounds the search's memory.
 
@@ -28,8 +30,11 @@ def units_of_cells(size: int) -> np.ndarray:
     return np.argsort(units(size), axis=None).reshape(-1, 3) // size
 
 
-def to_array(digits: str) -> np.ndarray:
-    return np.array([int(digit) for digit in digits], np.uint8)
+def to_array(grid: str) -> np.ndarray:
+    size = math.isqrt(len(grid))
+    if size not in BOX_SHAPES or size**2 != len(grid) or grid.strip(".0123456789"[: size + 2]):
+        raise UserError(f"{grid!r} is no Sudoku. Give 16, 36 or 81 digits, with 0 for a blank.")
+    return np.array([int(digit) for digit in grid.replace(".", "0")], np.uint8)
 
 
 def to_boards(grids: np.ndarray) -> np.ndarray:
@@ -40,7 +45,7 @@ def to_boards(grids: np.ndarray) -> np.ndarray:
 
 def is_valid(puzzle: str, grid: str) -> bool:
     """Whether `grid` is complete, obeys the rules and keeps the puzzle's clues."""
-    size = math.isqrt(len(puzzle))
+    size = math.isqrt(len(to_array(puzzle)))
     digits = set("123456789"[:size])
     return (
         len(grid) == len(puzzle)
@@ -51,7 +56,7 @@ def is_valid(puzzle: str, grid: str) -> bool:
 
 def solve(puzzle: str) -> str | None:
     """A solution of the puzzle, or None if it has none."""
-    solution = search(to_boards(to_array(puzzle.replace(".", "0"))[None]))[:, 0]
+    solution = search(to_boards(to_array(puzzle)[None]))[:, 0]
     return "".join(str(bit.bit_length()) for bit in solution.tolist()) if solution.all() else None
 
 

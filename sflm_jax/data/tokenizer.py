@@ -1,12 +1,14 @@
 """Loads a tokenizer, and wraps it so that text is only ever plain text."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 
+from sflm_jax.data import hub
 from sflm_jax.data.formats import open_text
 from sflm_jax.errors import UserError
 
@@ -18,20 +20,23 @@ _BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 class Tokenizer:
     """A `tokenizer.json` with a boundary token (BOS and EOS in one) and a padding token."""
 
-    def __init__(self, json: str) -> None:
-        editable = tokenizers.Tokenizer.from_str(json)
+    def __init__(self, text: str) -> None:
+        editable = tokenizers.Tokenizer.from_str(text)
         editable.padding = editable.truncation = None
-        added = {token.content for token in editable.compile().added_tokens.values()}
+        added = {token["content"] for token in json.loads(text).get("added_tokens", [])}
         boundary = next((name for name in _BOUNDARIES if name in added), _BOUNDARIES[0])
         editable.add_special_tokens([boundary, _PAD])
         self._compiled = editable.compile()
         ids = self._compiled.get_vocab()
-        self.json = json
+        self.json = text
         self.size = max(ids.values()) + 1
         self.boundary, self.pad = ids[boundary], ids[_PAD]
-        self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
 
     def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeError:  # As when a terminal passes an argument in another encoding.
+            raise UserError(f"{text!r:.100} is not valid text. Give it as UTF-8.") from None
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -39,6 +44,11 @@ class Tokenizer:
             texts, add_special_tokens=False, encode_special_tokens=True
         )
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+
+    def pack(self, parts: list[np.ndarray]) -> np.ndarray:
+        """Joins arrays of ids in the narrowest type that holds the vocabulary."""
+        dtype = "<u2" if self.size <= 2**16 else "<u4"
+        return np.concatenate(parts or [np.empty(0)], dtype=dtype, casting="unsafe")
 
     def decode(self, ids: Sequence[int] | np.ndarray, *, special: bool, boundary: str) -> str:
         """Unless `special`, drops special tokens and joins the documents with `boundary`."""
@@ -57,23 +67,17 @@ def load_tokenizer(name: str) -> Tokenizer:
     if path.is_dir():
         path /= "tokenizer.json"
     elif not path.exists() and path.suffix != ".json":
-        path = _download(name)
+        with hub.explained(f"the tokenizer {name!r}", "data.tokenizer to a local tokenizer.json"):
+            path = hub.download(name, "tokenizer.json")
     with open_text(path) as file:
-        json = file.read()
+        text = file.read()
     try:
-        return Tokenizer(json)
+        return Tokenizer(text)
     except ValueError as error:
         raise UserError(
             f"data.tokenizer: {path} is not a tokenizer.json ({error}). "
             'Give one saved by the tokenizers library, a hub name or "bytes".'
         ) from error
-
-
-def _download(name: str) -> Path:
-    from sflm_jax.data import hub
-
-    with hub.explained(f"the tokenizer {name!r}", "data.tokenizer to a local tokenizer.json"):
-        return hub.download(name, "tokenizer.json")
 
 
 def _byte_tokenizer() -> str:

@@ -1,0 +1,124 @@
+"""Measures data preparation: time, peak memory and the cost of a training batch.
+
+python benchmarks/prepare.py sudoku
+python benchmarks/prepare.py text CORPUS [--tokenizer NAME] [--megabytes 50 500]
+python benchmarks/prepare.py pairs CORPUS [--tokenizer NAME] [--megabytes 10 100]
+
+A corpus is repeated to each size, and written as Parquet (text also as one .txt file).
+"""
+
+import argparse
+import dataclasses
+import itertools
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tokenizers
+
+from sflm_jax import data
+from sflm_jax.data.tokenizer import load_tokenizer
+
+DOCUMENT_CHARACTERS = 5000  # Long texts are cut to about the length of a web page.
+
+
+def timed(function: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = function()
+    return time.perf_counter() - start, result
+
+
+def measure(settings: data.DataSettings) -> tuple[float, float, float]:
+    """Seconds to prepare, peak megabytes, and milliseconds for a batch of 64."""
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(1) as pool:
+        settings = dataclasses.replace(settings, cache_dir=cache)
+        job, peak = pool.submit(timed, lambda: data.prepare(settings)), 0
+        while wait([job], timeout=0.02).not_done:
+            peak = max(peak, psutil.Process().memory_info().rss)
+        seconds, prepared = job.result()
+        seconds -= timed(lambda: data.prepare(settings))[0]  # Loading the tokenizer is no work.
+        batches = data.train_batches(prepared, batch_size=64, seed=0, start=0)
+        next(batches)
+        return (
+            seconds,
+            peak / 1e6,
+            timed(lambda: sum(1 for _ in itertools.islice(batches, 1000)))[0],
+        )
+
+
+def report(label: str, settings: data.DataSettings, megabytes: float | None = None) -> None:
+    # A process of its own, so that its memory is that of preparing alone.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        seconds, peak, batch = pool.submit(measure, settings).result()
+    rate = f", {megabytes / seconds:.0f} MB/s" if megabytes else ""
+    print(f"{label}: {seconds:.1f} s{rate}, peak {peak:.0f} MB, {batch:.2f} ms a batch")
+
+
+def report_tokenizer(name: str, texts: list[str]) -> None:
+    compiled = tokenizers.Tokenizer.from_str(load_tokenizer(name).json).compile()
+    megabytes = sum(map(len, texts)) / 1e6
+    blocks = [texts[i : i + 2000] for i in range(0, len(texts), 2000)]
+    for label, use in [("alone", len), ("with its ids read", lambda encoding: len(encoding.ids))]:
+        start = time.perf_counter()
+        for block in blocks:
+            sum(map(use, compiled.encode_batch(block)))
+        print(f"encode_batch {label}: {megabytes / (time.perf_counter() - start):.0f} MB/s")
+
+
+def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
+    if task == "text":
+        columns, length = ["text"], 1024
+        rows: list[tuple[str, ...]] = [
+            (text[i : i + DOCUMENT_CHARACTERS],)
+            for (text,) in data.read_records(path, columns)
+            for i in range(0, len(text), DOCUMENT_CHARACTERS)
+        ]
+    else:
+        columns, length = ["question", "answer"], 512
+        rows = list(data.read_records(path, columns))
+    texts = [text for row in rows for text in row]
+    table = pa.table(list(zip(*rows, strict=True)), columns)
+    once = sum(map(len, texts)) / 1e6
+    for size in sizes:
+        repeats = max(round(size / once), 1)
+        with tempfile.TemporaryDirectory() as folder:
+            files = [Path(folder, "corpus.parquet")]
+            pq.write_table(pa.concat_tables([table] * repeats), files[0], use_dictionary=False)
+            if task == "text":
+                files.append(Path(folder, "corpus.txt"))
+                with files[1].open("w", encoding="utf-8") as file:
+                    file.writelines(texts * repeats)
+            for name in files:
+                settings = data.DataSettings(
+                    task=task, path=str(name), tokenizer=tokenizer, length=length
+                )
+                report(f"{once * repeats:.0f} MB of {name.suffix}", settings, once * repeats)
+    report_tokenizer(tokenizer, texts * repeats)
+
+
+def sudoku() -> None:
+    small = data.SudokuSettings(size=6, clues=18, train_puzzles=38_000, in_place=True)
+    for label, chosen in [("50,000 9x9", data.SudokuSettings()), ("40,000 6x6", small)]:
+        report(label, data.DataSettings(task="sudoku", sudoku=chosen))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("task", choices=["sudoku", "text", "pairs"])
+    parser.add_argument("corpus", nargs="?")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[50, 500])
+    args = parser.parse_args()
+    if args.task == "sudoku":
+        sudoku()
+    else:
+        corpus(
+            args.task, args.corpus or parser.error("name a corpus"), args.tokenizer, args.megabytes
+        )

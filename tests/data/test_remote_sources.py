@@ -1,0 +1,173 @@
+"""The hub, by its real client against a server on loopback, and TFDS, by a local builder."""
+
+import hashlib
+import http.server
+import io
+import json
+import socket
+import sys
+import threading
+
+import huggingface_hub
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from huggingface_hub import constants
+
+from sflm_jax import data
+from sflm_jax.errors import UserError
+
+PATH = "hf://datasets/owner/corpus/plain_text/train-*"
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def resolve_loopback(host, *args, **kwargs):
+        if host != "127.0.0.1":
+            pytest.fail(f"tried to reach {host}")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
+
+
+def parquet(*texts):
+    pq.write_table(pa.table({"text": texts}), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def sha(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        files, path = self.server.files, self.path.partition("?")[0]
+        commit = sha(b"".join(files.values()))
+        if "/resolve/" in path:
+            name = path.split("/", 6)[6]
+            body = files[name]
+            if self.command == "GET":
+                self.server.downloads.append(name)
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": n, "size": len(c), "oid": sha(c)} for n, c in files.items()
+            ]
+            body = json.dumps(tree).encode()
+        else:
+            body = json.dumps({"id": "owner/corpus", "sha": commit}).encode()
+        self.send_response(200)
+        for header in {
+            "X-Repo-Commit": commit,
+            "ETag": sha(body),
+            "Content-Length": len(body),
+        }.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.downloads = []
+    server.files = {
+        "README.md": b"A card.",
+        "plain_text/train-1.parquet": parquet("c" * 40),
+        "plain_text/train-0.parquet": parquet("a" * 40, "b" * 40),
+        "plain_text/test-0.parquet": parquet("z" * 40),
+    }
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    huggingface_hub.close_session()  # An open client keeps the proxy settings it started with.
+    yield server
+    huggingface_hub.close_session()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    return lambda path, **options: data.prepare(
+        data.DataSettings(path=path, length=10, cache_dir=str(tmp_path / "cache"), **options)
+    )
+
+
+def initials(path):
+    return "".join(text[0] for (text,) in data.read_records(path, ["text"]))
+
+
+def test_hub_files_are_chosen_by_glob_or_folder_and_read_in_order(hub):
+    assert initials(PATH) == "abc"
+    assert initials("hf://datasets/owner/corpus@v1/plain_text") == "zabc"
+    assert initials("hf://datasets/owner/corpus") == "zabc"
+    with pytest.raises(UserError, match=r"No file matches.*plain_text/train-1"):
+        initials("hf://datasets/owner/corpus/data/*")
+
+
+def test_a_reduced_run_downloads_only_what_it_reads(hub, prepare):
+    prepare(PATH, max_documents=2)
+    assert hub.downloads == ["README.md", "plain_text/train-0.parquet"]
+
+
+def test_only_a_change_to_the_chosen_files_prepares_again(hub, prepare):
+    first = prepare(PATH)
+    hub.files["README.md"] = b"A new card."
+    assert prepare(PATH).directory == first.directory
+    hub.files["plain_text/train-1.parquet"] = parquet("d" * 40)
+    assert prepare(PATH).fingerprint != first.fingerprint
+
+
+def test_offline_finds_what_was_prepared_and_explains_what_is_missing(hub, prepare, monkeypatch):
+    online = prepare(PATH, max_documents=2)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert prepare(PATH, max_documents=2).fingerprint == online.fingerprint
+    for path in (PATH, "hf://datasets/owner/other"):
+        with pytest.raises(UserError, match=r"Cannot get hf://.*local copy"):
+            prepare(path)
+
+
+def test_a_tfds_builder_is_prepared_and_read_without_tensorflow(prepare, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    tfds = pytest.importorskip("tensorflow_datasets")
+    monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
+
+    class TinyCorpus(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = tfds.features.FeaturesDict({"text": tfds.features.Text()})
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, dl_manager):
+            return {"train": self._generate_examples("abé"), "test": self._generate_examples("z")}
+
+        def _generate_examples(self, letters):
+            for letter in letters:
+                yield letter, {"text": letter * 39}
+
+    assert sorted(initials("tfds://tiny_corpus")) == ["a", "b", "é"]
+    train, test = prepare("tfds://tiny_corpus"), prepare("tfds://tiny_corpus:1.0.0@test")
+    assert (len(train.train), len(test.train)) == (18, 4)
+    assert test.codec.decode(test.train.take([0]).tokens[0]) == "z" * 8
+    for path in ("tfds://tiny_corpus@absent", "tfds://absent_corpus"):
+        with pytest.raises(UserError, match=f"Cannot load {path}"):
+            prepare(path)
+    assert "tensorflow" not in sys.modules
+
+
+def test_without_tfds_the_message_names_the_extra(prepare, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+    with pytest.raises(UserError, match=r"sflm-jax\[tfds\]"):
+        prepare("tfds://gsm8k")

@@ -1,0 +1,224 @@
+"""The generator, solver, layouts and puzzle files, against slow and obvious versions."""
+
+import dataclasses
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sflm_jax import data
+from sflm_jax.errors import UserError
+from sflm_jax.tokens import FREE
+
+SHARED = Path(__file__).parents[3] / "shared/data/sudoku"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"no real puzzles at {SHARED}")
+PUZZLE, SOLUTION = "1004001020030320", "1234341221434321"
+
+
+def peers(size):
+    height, width = {4: (2, 2), 6: (2, 3), 9: (3, 3)}[size]
+    places = [(r, c, (r // height, c // width)) for r in range(size) for c in range(size)]
+    return [
+        [j for j, b in enumerate(places) if a != b and any(map(lambda x, y: x == y, a, b))]
+        for a in places
+    ]
+
+
+def paper_puzzle(size, clues, seed):
+    """The paper's procedure, word for word."""
+    rng, others, grid = random.Random(seed), peers(size), [0] * size**2
+
+    def allowed(cell):
+        return set(range(1, size + 1)) - {grid[other] for other in others[cell]}
+
+    def fill():
+        if 0 not in grid:
+            return True
+        cell, digits = grid.index(0), list(range(1, size + 1))
+        rng.shuffle(digits)
+        for digit in digits:
+            if digit in allowed(cell):
+                grid[cell] = digit
+                if fill():
+                    return True
+                grid[cell] = 0
+        return False
+
+    def count_solutions():
+        if 0 not in grid:
+            return 1
+        cell = min((i for i, digit in enumerate(grid) if not digit), key=lambda i: len(allowed(i)))
+        total = 0
+        for digit in allowed(cell):
+            grid[cell] = digit
+            if (total := total + count_solutions()) > 1:
+                break
+        grid[cell] = 0
+        return total
+
+    fill()
+    solution, cells = grid.copy(), list(range(size**2))
+    rng.shuffle(cells)
+    for cell in cells:
+        if size**2 - grid.count(0) > clues:
+            grid[cell] = 0
+            if count_solutions() > 1:
+                grid[cell] = solution[cell]
+    return grid, solution
+
+
+def settings(cache, **sudoku):
+    sudoku = {"size": 4, "clues": 8, "train_puzzles": 20, "validation_puzzles": 5} | sudoku
+    return data.DataSettings(
+        task="sudoku", cache_dir=str(cache), sudoku=data.SudokuSettings(**sudoku)
+    )
+
+
+def everything(prepared):
+    parts = [split.take(range(len(split))) for split in (prepared.train, prepared.validation)]
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
+# 4x4 meets repeated solutions, and 6x6 with one clue runs out of cells.
+@pytest.mark.parametrize(("size", "clues", "count"), [(9, 30, 12), (6, 1, 20), (4, 6, 150)])
+def test_examples_are_those_of_the_papers_procedure(tmp_path, size, clues, count):
+    found, seed = {}, 42
+    while len(found) < count:
+        puzzle, solution = paper_puzzle(size, clues, seed)
+        found.setdefault(tuple(solution), (puzzle, solution))
+        seed += 1
+    pairs = list(found.values())
+    random.Random(42).shuffle(pairs)
+    options = {"size": size, "clues": clues, "train_puzzles": count - 5}
+    paper = data.prepare(settings(tmp_path, **options))
+    in_place = data.prepare(settings(tmp_path, **options, in_place=True))
+
+    def ids(grid):
+        rows = [[*grid[i : i + size], size + 1] for i in range(0, size**2, size)]
+        return [size + 2, *(token for row in rows for token in row)][:-1]
+
+    tokens, mask = everything(paper)
+    assert tokens.tolist() == [ids(puzzle) + ids(solution) for puzzle, solution in pairs]
+    assert mask.tolist() == [[False] * (size**2 + size + 1) + [True] * (size**2 + size - 1)] * count
+    assert (tokens.dtype, len(paper.validation)) == (np.int32, 5)
+    tokens, mask = everything(in_place)
+    assert tokens.tolist() == [solution for _, solution in pairs]
+    assert mask.tolist() == [[digit == 0 for digit in puzzle] for puzzle, _ in pairs]
+    assert paper.directory == in_place.directory
+    assert paper.fingerprint != in_place.fingerprint
+
+
+def test_workers_run_from_an_unguarded_script_beside_jax_and_change_nothing(tmp_path):
+    chosen = settings(tmp_path / "workers", size=6, clues=18, train_puzzles=100)
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys\nfrom sflm_jax.data import *\nfrom sflm_jax.data import generator\n"
+        "assert 'jax' not in sys.modules\nimport jax\njax.numpy.ones(2).block_until_ready()\n"
+        f"generator._PUZZLES_PER_JOB = 30\nprint(prepare({chosen!r}).fingerprint)"
+    )
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    alone = data.prepare(dataclasses.replace(chosen, cache_dir=str(tmp_path / "alone")))
+    assert run.stdout.split() == [alone.fingerprint], run.stderr
+    assert "fork" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"clues": 16}, "clues=16"), ({"train_puzzles": 284}, "Only 288")]
+)
+def test_impossible_requests_are_refused(tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        data.prepare(settings(tmp_path, **options))
+
+
+def test_codec_prompts_and_solutions():
+    paper = data.make_codec(data.DataSettings(task="sudoku"))
+    assert (paper.length, paper.vocabulary.size, paper.vocabulary.bos) == (180, 12, 11)
+    saved = json.dumps(data.SudokuCodec(size=4, in_place=False).to_dict())
+    codec, in_place = (
+        data.codec_from_dict(json.loads(saved)),
+        data.SudokuCodec(size=4, in_place=True),
+    )
+    prompt = [6, 1, 0, 0, 4, 5, 0, 0, 1, 0, 5, 2, 0, 0, 3, 5, 0, 3, 2, 0, 6]
+    assert codec.encode_prompt("1..4\n..1.\n2..3\n.32.") == prompt
+    assert in_place.encode_prompt(PUZZLE)[:4] == [1, FREE, FREE, 4]
+    assert codec.decode(prompt + codec.encode(SOLUTION)) == SOLUTION
+    assert codec.decode([*prompt, 1, 5, 99, -1, 5, 3]) == "1000300000000000"
+    assert codec.decode([]) == "0" * 16
+    assert codec.decode([6, 1, 0, 5, 99], special=True) == "[BOS]10|?"
+
+
+def test_validity_needs_rules_clues_and_a_full_grid():
+    assert data.is_valid(PUZZLE, SOLUTION)
+    assert not data.is_valid("2" + "0" * 15, SOLUTION)
+    for grid in ("1234234134124123", "0" + SOLUTION[1:], SOLUTION[1:]):  # The first: boxes alone.
+        assert not data.is_valid("0" * 16, grid)
+
+
+def test_solver_on_empty_contradictory_and_malformed_puzzles():
+    assert data.is_valid("0" * 81, data.solve("." * 81))
+    assert data.solve("11" + "0" * 79) is None
+    assert data.solve("1200000000300040") is None  # No clash, but the third cell has no digit.
+    with pytest.raises(UserError, match="no Sudoku"):
+        data.solve("5" + "0" * 15)
+
+
+@needs_shared
+def test_published_files_are_read_and_solved():
+    counts = {"sudoku-top95": 95, "diabolical": 2000, "hard_puzzle_and_solution": 500}
+    for name, count in counts.items():
+        puzzles = data.read_puzzles(SHARED / f"{name}.txt", 9)
+        assert len(puzzles) == count
+        for puzzle, solution in puzzles[:20]:
+            found = data.solve(puzzle)
+            assert data.is_valid(puzzle, found)
+            assert solution == (found if "solution" in name else None)
+
+
+def test_a_grid_is_drawn_with_its_boxes():
+    assert data.format_grid(PUZZLE) == "1 . | . 4\n. . | 1 .\n----+----\n2 . | . 3\n. 3 | 2 ."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PUZZLE.replace("0", "."),
+        f"a7f3 {PUZZLE}  7.2",
+        f'"{SOLUTION}";"{PUZZLE}"',
+        " ".join(PUZZLE),
+        data.format_grid(PUZZLE),
+        "Grid 01\n1004\n0010\n2003\n0320\n",
+        "*-----*\n|1_|_4|\n|__|1_|\n:--+--:\n|2_|_3|\n|_3|2_|\n.-----.",
+        "[[1, 0, 0, 4],\n [0, 0, 1, 0],\n [2, 0, 0, 3],\n [0, 3, 2, 0]]",
+    ],
+)
+def test_puzzles_are_read_as_people_write_them(text):
+    assert data.parse_puzzle(text, 4) == PUZZLE
+
+
+def test_a_spreadsheet_export_gives_puzzles_and_solutions(tmp_path):
+    path = tmp_path / "puzzles.csv"
+    path.write_bytes(f"\ufeffquiz,answer\r\n\r\n{PUZZLE},{SOLUTION}\r\n{PUZZLE},\r\n".encode())
+    assert data.read_puzzles(path, 4) == [(PUZZLE, SOLUTION), (PUZZLE, None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{PUZZLE}\n{PUZZLE[1:]}", "line 2"),
+        (f"{PUZZLE[1:]},{SOLUTION}", "line 1"),
+        (f"{PUZZLE[:8]}x{PUZZLE[9:]}\n{PUZZLE}", "line 1"),
+        (f"{PUZZLE}\n1.004E+15", "line 2"),
+        (f"{PUZZLE} {SOLUTION[::-1].replace('1', '2')}", "does not solve"),
+        ("7" + PUZZLE[1:], "digit 7"),
+        ("1004\n0010\n2003", "after 3 rows"),
+        ("", "no puzzles"),
+    ],
+)
+def test_a_damaged_puzzle_is_named_and_never_skipped(tmp_path, text, message):
+    (path := tmp_path / "puzzles.txt").write_text(text)
+    with pytest.raises(UserError, match=message):
+        data.read_puzzles(path, 4)
