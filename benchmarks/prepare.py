@@ -58,7 +58,7 @@ def report(label: str, settings: data.DataSettings, megabytes: float | None = No
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         seconds, peak, batch = pool.submit(measure, settings).result()
     rate = f", {megabytes / seconds:.0f} MB/s" if megabytes else ""
-    print(f"{label}: {seconds:.1f} s{rate}, peak {peak:.0f} MB, {batch:.2f} ms a batch")
+    print(f"{label}: {seconds:.1f} s{rate}, peak {peak:.0f} MB, {batch:.2f} ms a batch", flush=True)
 
 
 def report_tokenizer(name: str, texts: list[str]) -> None:

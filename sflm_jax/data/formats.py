@@ -93,14 +93,15 @@ def _suffix(name: str) -> str:
 
 def _read_text(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
-        text = file.read(_FRAGMENT_CHARACTERS)
+        # Blank lines at the two ends are an editor's doing, not part of the document.
+        text = file.read(_FRAGMENT_CHARACTERS).lstrip("\n")
         if "\0" in text:
             raise UserError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
         while more := file.read(_FRAGMENT_CHARACTERS):
             cut = match.end() if (match := _UP_TO_LAST_WORD_END.match(text)) else len(text)
             yield (Fragment(text[:cut]),)
             text = text[cut:] + more
-        yield (text,)
+        yield (text.rstrip(),)
 
 
 def _read_json_lines(path: Path, columns: Sequence[str]) -> Iterator[Record]:

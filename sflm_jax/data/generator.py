@@ -1,5 +1,6 @@
 """Seeded Sudoku puzzles with one solution each. Random numbers are drawn as in the paper."""
 
+import functools
 import random
 
 import numpy as np
@@ -15,7 +16,7 @@ _PUZZLES_PER_JOB = 2000
 
 def generate(settings: SudokuSettings, seed: int) -> np.ndarray:
     """Puzzles and their distinct solutions, [count, 2, cells]; the validation set comes last."""
-    import joblib
+    import loky
 
     size, count = settings.size, settings.train_puzzles + settings.validation_puzzles
     if settings.clues >= size * size:
@@ -30,14 +31,17 @@ def generate(settings: SudokuSettings, seed: int) -> np.ndarray:
         )
     by_solution: dict[bytes, np.ndarray] = {}
     first = seed
-    with tqdm(desc="Making puzzles", total=count, unit=" puzzles", disable=None) as progress:
+    make = functools.partial(_make, size, settings.clues)
+    with (
+        tqdm(desc="Making puzzles", total=count, unit=" puzzles", disable=None) as progress,
+        # loky starts fresh interpreters, which is safe beside JAX and needs no main guard.
+        loky.ProcessPoolExecutor(min(loky.cpu_count(), 1 + count // _PUZZLES_PER_JOB)) as pool,
+    ):
         while missing := count - len(by_solution):
             seeds = range(first, first + max(missing, 100))  # Repeats call for another round.
             first = seeds.stop
             jobs = [seeds[i : i + _PUZZLES_PER_JOB] for i in range(0, len(seeds), _PUZZLES_PER_JOB)]
-            # joblib starts fresh interpreters, which is safe beside JAX and needs no main guard.
-            run = joblib.Parallel(min(len(jobs), joblib.cpu_count()), return_as="generator")
-            for pairs in run(joblib.delayed(_make)(size, settings.clues, job) for job in jobs):
+            for pairs in pool.map(make, jobs) if len(jobs) > 1 else map(make, jobs):
                 for pair in pairs:
                     if len(by_solution) < count:
                         by_solution.setdefault(pair[1].tobytes(), pair)

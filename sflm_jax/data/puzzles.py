@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 from sflm_jax.data.formats import open_text
@@ -55,6 +56,7 @@ def _scan(lines: Iterable[str], size: int, name: str) -> Iterator[tuple[str, str
     rows: list[str] = []  # Of a grid that spans several lines.
     in_list = False  # Whether the last puzzle had a line to itself.
     for number, line in enumerate(lines, 1):
+        line = unicodedata.normalize("NFKC", line)  # Full-width digits, and dots typed as "…".
         cells, where = _DRAWING.sub("", line), f"{name}, line {number}"
         if not cells or cells.startswith("#") or _RULE.fullmatch(line):
             continue

@@ -189,6 +189,7 @@ def test_a_grid_is_drawn_with_its_boxes():
         f"a7f3 {PUZZLE}  7.2",
         f'"{SOLUTION}";"{PUZZLE}"',
         " ".join(PUZZLE),
+        "".join(chr(0xFF10 + int(digit)) for digit in PUZZLE),
         data.format_grid(PUZZLE),
         "Grid 01\n1004\n0010\n2003\n0320\n",
         "*-----*\n|1_|_4|\n|__|1_|\n:--+--:\n|2_|_3|\n|_3|2_|\n.-----.",

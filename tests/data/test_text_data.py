@@ -43,7 +43,7 @@ WORDS = [
 
 def documents(count=40):
     rng = random.Random(0)
-    return [f"{i} " + " ".join(rng.choices(WORDS, k=rng.randint(1, 30))) for i in range(count)]
+    return [f"{i} {' '.join(rng.choices(WORDS, k=rng.randint(1, 30)))}." for i in range(count)]
 
 
 def json_lines(rows):
@@ -130,7 +130,7 @@ def test_every_format_gives_the_same_examples(prepare, docs, tmp_path, caplog):
     (folder := tmp_path / "my [notes]" / "deep").mkdir(parents=True)
     (folder / "README.md").write_text("Not a document.")
     for i, text in enumerate(texts):
-        (folder / f"{i:02}.TXT").write_text(text, encoding="utf-8-sig", newline="\r\n")
+        (folder / f"{i:02}.TXT").write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
     windows = b"\xef\xbb\xbf\r\n" + docs.read_bytes().replace(b"\n", b"\r\n \r\n")
     (tmp_path / "windows.jsonl.gz").write_bytes(gzip.compress(windows))
     for i, part in enumerate([[*texts[:9], None, " "], [], texts[9:]]):
