@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray
 
 Keys = Key[Array, " b"]
@@ -37,3 +38,16 @@ def uniform(keys: Keys, *shape: int) -> Float[Array, "b ..."]:
 def each(sampler: Callable[..., Array], keys: Keys, *args: object) -> Array:
     """sampler(key, *args) for each example."""
     return jax.vmap(lambda key: sampler(key, *args))(keys)
+
+
+def quick_bits(keys: Keys, stream: Int[Array, ""], rows: int, columns: int) -> Array:
+    """Random uint32 [b, rows, columns] for dropout: a keyed MurmurHash3 finaliser, applied twice.
+
+    It fuses into its consumer, where JAX's own generator would take a tenth of a CPU step.
+    """
+    bits = jnp.arange(rows * columns, dtype=jnp.uint32).reshape(rows, columns)
+    for word in jax.random.key_data(fold(keys, stream)).T[:2]:
+        bits ^= word[:, None, None]
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits

@@ -70,7 +70,7 @@ def make_mesh(
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 3)
 
 
-def batch_shards(mesh: Mesh) -> int:
+def batch_shards(mesh: Mesh | jax.sharding.AbstractMesh) -> int:
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
@@ -144,8 +144,7 @@ def is_sharded() -> bool:
 
 def keep_split(x: Array) -> Array:
     """Pins an activation's first axis to the examples' devices, so that weights move instead."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if not is_sharded() or len(x) % (mesh.shape["data"] * mesh.shape["fsdp"]):
+    if not is_sharded() or not _splits_evenly(x):
         return x
     return jax.lax.with_sharding_constraint(x, BATCH)
 
@@ -171,3 +170,15 @@ def on_each_device(fn: Callable[[Any, Any], Any], shared: PyTree, batch: PyTree)
         shared, batch
     )
     return jax.tree.map(lambda x: x[:, :length], results)
+
+
+def on_own_heads(fn: Callable[..., Array], *arrays: Array) -> Array:
+    """fn on each device's share of [b, heads, ...] arrays."""
+    if not is_sharded():
+        return fn(*arrays)
+    split = P(EXAMPLES if _splits_evenly(arrays[0]) else None, "tensor")
+    return jax.shard_map(fn, in_specs=split, out_specs=split, check_vma=False)(*arrays)
+
+
+def _splits_evenly(batch: Array) -> bool:
+    return len(batch) % batch_shards(jax.sharding.get_abstract_mesh()) == 0

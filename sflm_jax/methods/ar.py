@@ -37,13 +37,14 @@ class AR(Method):
         return net.head.first(len(net.table) - 1)
 
     def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Tokens:
-        return tokens[:, :-1]
+        return tokens
 
     def scored(self, mask: Mask) -> Mask:
-        return mask[:, 1:]
+        # Each position predicts the next. The last stays, unscored: kernels want round lengths.
+        return jnp.pad(mask[:, 1:], [(0, 0), (0, 1)])
 
     def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
-        return super().loss(net, noisy, tokens[:, 1:], self.scored(mask), alpha)
+        return super().loss(net, noisy, jnp.roll(tokens, -1, 1), self.scored(mask), alpha)
 
     def sampling_times(self, steps: int, length: int) -> Float[Array, " l"]:
         return jnp.linspace(0, 1, length)  # One call for each token after the first.

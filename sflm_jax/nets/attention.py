@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from sflm_jax.nets.kernels import Heads, fused_kernel, run_fused
 from sflm_jax.nets.settings import Wiring
-
-Heads = Float[Array, "b heads l channels"]
 
 
 class Cache(NamedTuple):
@@ -53,17 +52,16 @@ def attend(
             values=jax.lax.dynamic_update_slice(cache.values, v[None], corner),
         )
         k, v = cache.keys[layer], cache.values[layer]
-    scores = jnp.einsum("bhqc,bhkc->bhqk", q, k, preferred_element_type=jnp.float32)
-    scores = soft_cap(scores * scale, wiring.attention_cap)
-    if wiring.causal:
-        visible = jnp.arange(k.shape[2]) <= _positions(length, cache)[:, None]
-        scores = jnp.where(visible, scores, -jnp.inf)
-    mixed = jax.nn.softmax(scores).astype(v.dtype) @ v
+    if cache is None and (kernel := fused_kernel(v.dtype, length, v.shape[-1], wiring)):
+        mixed = run_fused(kernel, q, k, v, scale, wiring)
+    else:
+        scores = jnp.einsum("bhqc,bhkc->bhqk", q, k, preferred_element_type=jnp.float32)
+        scores = soft_cap(scores * scale, wiring.attention_cap)
+        if wiring.causal:
+            visible = jnp.arange(k.shape[2]) <= _positions(length, cache)[:, None]
+            scores = jnp.where(visible, scores, -jnp.inf)
+        mixed = jax.nn.softmax(scores).astype(v.dtype) @ v
     return mixed.swapaxes(1, 2).reshape(batch, length, -1), cache
-
-
-def has_fused_kernel(settings, wiring, length) -> bool:
-    return False
 
 
 def _positions(length: int, cache: Cache | None) -> Int[Array, " l"]:

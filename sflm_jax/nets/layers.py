@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sflm_jax import randomness, sharding
+from sflm_jax import devices, randomness, sharding
 from sflm_jax.nets.attention import Cache
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
@@ -34,11 +34,44 @@ def fan_in_uniform(fan_in: int) -> Initializer:
     return init
 
 
+@jax.custom_vjp
+def _product(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _product_gradients(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    narrow, wide = (a.reshape(-1, a.shape[-1]) for a in (x, d_out))
+    barrier = jax.lax.optimization_barrier
+    # XLA's fast CPU product cannot take a transposed left side, so copy the narrower one.
+    if len(kernel) <= kernel.shape[1]:
+        return d_out @ kernel.T, barrier(narrow.T) @ wide
+    return d_out @ kernel.T, barrier(barrier(wide.T) @ narrow).T
+
+
+_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_gradients)
+
+
 def linear(
-    x: Array, features: int, name: str, dtype: jnp.dtype | None = None, *, bias: bool = True
+    x: Array,
+    features: int,
+    name: str,
+    dtype: jnp.dtype | None = None,
+    *,
+    bias: bool = True,
+    init: Initializer | None = None,
 ) -> Array:
-    init = fan_in_uniform(x.shape[-1])
-    return nn.Dense(features, bias, dtype, kernel_init=init, bias_init=init, name=name)(x)
+    """A dense layer. With an `init` for the kernel, the bias starts at zero."""
+    default = fan_in_uniform(x.shape[-1])
+    return nn.Dense(
+        features,
+        bias,
+        dtype,
+        kernel_init=init or default,
+        bias_init=nn.initializers.zeros if init else default,
+        dot_general=None if devices.on_accelerator() else lambda x, w, *_, **__: _product(x, w),
+        name=name,
+    )(x)
 
 
 def modulation(context: Context, count: int, width: int) -> list[Array]:
@@ -81,8 +114,6 @@ class Block(nn.Module):
         rate = self.settings.dropout
         if context.dropout_keys is None or rate == 0:
             return x
-        # Each 32-bit draw serves two channels, which halves the cost of the mask.
-        keys = randomness.fold(context.dropout_keys, site)
-        bits = randomness.each(jax.random.bits, keys, (x.shape[1], x.shape[2] // 2))
-        keep = jnp.concatenate([bits >> 16, bits & 0xFFFF], -1) >= round(rate * 2**16)
+        bits = randomness.quick_bits(context.dropout_keys, site, *x.shape[1:])
+        keep = bits >= jnp.uint32(rate * 2**32)
         return jnp.where(keep, x / (1 - rate), 0)

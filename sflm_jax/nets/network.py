@@ -18,9 +18,11 @@ from sflm_jax.tokens import Vocabulary
 from sflm_jax.vocab import Head
 
 Params = dict[str, Any]
-import os
 
-UNROLL = int(os.environ.get("UNROLL", 1))
+
+def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
+    """Whether to keep a result for the backward pass. Recomputing the rest beats storing it."""
+    return primitive.name in ("dot_general", "dot_product_attention_fwd_wrapper", "pallas_call")
 
 
 class Network(nn.Module):
@@ -73,11 +75,10 @@ class Network(nn.Module):
     ) -> tuple[Hidden, Cache | None]:
         """Scans over the layers, whose parameters are stacked on a first axis."""
         stack = nn.scan(
-            nn.remat(block, prevent_cse=False) if self.remat else block,
+            nn.remat(block, prevent_cse=False, policy=None if self.remat else _is_costly),
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
-            unroll=UNROLL,
         )
         layers = jnp.arange(self.settings.depth)
         return stack(self.settings, self.wiring, name="blocks")((h, cache), layers, context)[0]

@@ -3,6 +3,7 @@
 Some vectors are stored at 1 / sqrt(d) and scaled up at use, which sets their learning rate.
 """
 
+import functools
 import math
 
 import flax.linen as nn
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from sflm_jax import sphere
 from sflm_jax.nets.attention import Cache, attend, split_heads
-from sflm_jax.nets.layers import Block, Context, Hidden, modulation
+from sflm_jax.nets.layers import Block, Context, Hidden, linear, modulation
 from sflm_jax.nets.network import Network, Params
 
 # The axis of each kernel that faces the residual stream.
@@ -38,20 +39,18 @@ class SArchBlock(Block):
         def gain(name: str, size: int = width, start: float = 1 / root) -> Array:
             return root * self.param(name, nn.initializers.constant(start), (size,), jnp.float32)
 
-        def linear(x: Array, features: int, name: str, *, bias: bool) -> Array:
-            return nn.Dense(features, bias, dtype, kernel_init=_NORMAL, name=name)(x)
-
+        dense = functools.partial(linear, dtype=dtype, init=_NORMAL)
         attention_shift, mlp_shift = modulation(context, 2, width)
 
-        q, k, v = split_heads(linear(h, 3 * width, "qkv", bias=False), heads, cache)
+        q, k, v = split_heads(dense(h, 3 * width, "qkv", bias=False), heads, cache)
         qk_gain = gain("qk_gain").reshape(heads, 1, -1)
         q, k = qk_gain * _unit(q), qk_gain * _unit(k)
         y, cache = attend(q, k, v, math.sqrt(width / heads), self.wiring, cache, layer)
-        y = self.dropout(linear(y, width, "attention_out", bias=False), context, 2 * layer)
+        y = self.dropout(dense(y, width, "attention_out", bias=False), context, 2 * layer)
         h = _move(h, y, 0.05 * gain("attention_rate") + attention_shift)
 
-        y = gain("mlp_gain", 4 * width, 1.0) * linear(h, 4 * width, "mlp_in", bias=True)
-        y = self.dropout(linear(nn.gelu(y), width, "mlp_out", bias=True), context, 2 * layer + 1)
+        y = gain("mlp_gain", 4 * width, 1.0) * dense(h, 4 * width, "mlp_in")
+        y = self.dropout(dense(nn.gelu(y), width, "mlp_out"), context, 2 * layer + 1)
         return _move(h, y, 0.05 * gain("mlp_rate") + mlp_shift), cache
 
 

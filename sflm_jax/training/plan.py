@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sflm_jax import devices, sharding
 from sflm_jax.errors import UserError
 from sflm_jax.nets import Network
-from sflm_jax.nets.attention import has_fused_kernel
+from sflm_jax.nets.kernels import fused_kernel
 from sflm_jax.storage import ModelSpec
 from sflm_jax.training.optimizer import make_optimizer
 from sflm_jax.training.settings import Settings
@@ -74,12 +74,14 @@ class Plan:
         network, tensor = self.trainer.network, self.mesh.shape["tensor"]
         model, positions = network.settings, self.micro_batch_size * network.length
         item, rows = model.dtype.itemsize, network.wiring.rows
-        # What a block keeps for each position: float32 copies of the residual stream, and the
-        # wide vectors of attention and the MLP, which tensor parallelism splits.
-        block = model.width * (32 + 32 * item / tensor)
-        if not has_fused_kernel(model, network.wiring, network.length):
-            block += 10 * model.heads * network.length / tensor
-        blocks = 2 * block + 4 * model.width * model.depth if network.remat else block * model.depth
+        # For each position, a block keeps its float32 input and the results of its products.
+        # The block in progress needs several times that.
+        kept = model.width * (4 + 2 * item + 8 * item / tensor)
+        if not fused_kernel(
+            model.dtype, network.length, model.width // model.heads, network.wiring
+        ):
+            kept += 4 * model.heads * network.length / tensor
+        blocks = 5 * kept + model.depth * (4 * model.width if network.remat else kept)
         logits = 12 * min(default_tile_size(), positions * rows)
         gathered_head = 12 * model.width * rows
         return int(positions * (blocks + 32 * model.width) + logits + gathered_head)

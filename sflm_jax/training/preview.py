@@ -1,0 +1,60 @@
+"""`--mode=plan`: what a config would do on devices that need not exist. Nothing is allocated."""
+
+import collections
+import math
+import re
+
+import jax
+
+from sflm_jax import data, devices, parsing
+from sflm_jax.errors import UserError
+from sflm_jax.training.plan import Plan, candidates, flops_per_token
+from sflm_jax.training.settings import Settings
+
+MAX_DEVICES = 4096
+_COLLECTIVE = re.compile(
+    r" = (.+?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\("
+)
+
+
+def preview(settings: Settings, count: int, platform: str, gibibytes: float) -> str:
+    """Call it before JAX has started: it stands virtual CPU devices in for the real ones."""
+    if not 1 <= count <= MAX_DEVICES or not 0 < gibibytes < math.inf:
+        raise UserError(f"--devices must be from 1 to {MAX_DEVICES}, and --memory above 0.")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count)
+    spec = settings.spec(data.make_codec(settings.data))
+    with devices.targeting(platform):
+        plan = next(candidates(settings, spec, int(gibibytes * 2**30)))
+        state, activations = plan.state_bytes() / 2**30, plan.activation_bytes() / 2**30
+    network, train = plan.trainer.network, settings.train
+    step_flops = flops_per_token(network) * network.length * train.batch_size
+    verdict = "fits in" if state + activations <= gibibytes else "DOES NOT FIT in"
+    lines = [
+        f"parameters     {network.size():,}",
+        f"FLOPs          {step_flops:.2e} a step, {step_flops * train.steps:.2e} in all",
+        f"mesh           {', '.join(f'{name}={n}' for name, n in plan.mesh.shape.items())}",
+        f"micro-batch    {plan.micro_batch_size} on a device, {plan.trainer.micro_batches} in a step",
+        f"remat          {network.remat}",
+        f"memory         {state:.2f} GiB of state and about {activations:.2f} GiB of activations "
+        f"on a device; {verdict} {gibibytes:g} GiB",
+        "",
+        f"{'weight':30}{'shape':24}{'on a device':24}split over",
+    ]
+    for name, x in parsing.flatten(plan.abstract_state().params).items():
+        shard, axes = x.sharding.shard_shape(x.shape), jax.tree.leaves(tuple(x.sharding.spec))
+        lines.append(f"{name:30}{x.shape!s:24}{shard!s:24}{', '.join(axes) or '-'}")
+    lines += ["", f"{'collective':30}largest array, as the CPU compiler splits the step"]
+    for kind, shape in largest_collectives(plan).items():
+        lines.append(f"{kind:30}{shape}")
+    return "\n".join(lines)
+
+
+def largest_collectives(plan: Plan) -> dict[str, tuple[int, ...]]:
+    """For each kind of exchange between devices, the shape of the largest array it yields."""
+    text = plan.trace_step().lower().compile({"xla_backend_optimization_level": 0}).as_text()
+    shapes = collections.defaultdict(list)
+    for results, kind in _COLLECTIVE.findall(text or ""):
+        for sizes in re.findall(r"\[([\d,]*)\]", results):
+            shapes[kind].append(tuple(int(size) for size in sizes.split(",") if size))
+    return {kind: max(found, key=math.prod) for kind, found in sorted(shapes.items())}
