@@ -100,7 +100,7 @@ class Run:
         rows = sharding.own_rows(mesh, train.batch_size)
         start = self.done * train.batch_size
         batches = data.train_batches(
-            self.data, batch_size=train.batch_size, seed=self.settings.seed, start=start
+            self.data, batch_size=train.batch_size, seed=self.settings.seed, start=start, rows=rows
         )
         pending: StepMetrics | None = None
         self._clock = time.perf_counter()

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from sflm_jax import data
-from sflm_jax.errors import UserError
 
 COUNT = 20
 
@@ -43,8 +42,8 @@ def test_each_epoch_holds_every_example_once_in_a_new_order(letters, batch_size)
 @pytest.mark.parametrize("processes", [1, 2, 4])
 def test_resuming_with_any_batch_size_and_processes_continues_the_stream(letters, start, processes):
     unbroken = stream(letters, 14).reshape(2, -1, 10)
-    options = {"batch_size": 8, "start": start, "process_count": processes}
-    slices = [stream(letters, 5, process_index=i, **options) for i in range(processes)]
+    shares = np.split(np.arange(8), processes)
+    slices = [stream(letters, 5, batch_size=8, start=start, rows=rows) for rows in shares]
     resumed = np.concatenate(slices, 2).reshape(2, -1, 10)
     np.testing.assert_array_equal(resumed, unbroken[:, start : start + 40])
 
@@ -58,8 +57,3 @@ def test_prompts_leave_one_span_to_generate_at_the_chosen_rate(letters):
     every_span = {tuple(range(a, b)) for a in range(1, 10) for b in range(a + 1, 11)}
     assert spans == every_span
     assert letters.validation.take([0]).mask.all()
-
-
-def test_a_batch_that_does_not_divide_is_refused(letters):
-    with pytest.raises(UserError, match="such as 8"):
-        data.train_batches(letters, batch_size=6, seed=0, start=0, process_count=4)
