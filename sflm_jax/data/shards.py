@@ -30,7 +30,12 @@ class Shard:
             manifest = json.loads(self._manifest.read_text())
         except (FileNotFoundError, ValueError):
             manifest = {}
-        if manifest.get("format") != FORMAT or not self._holds(manifest["arrays"]):
+        if manifest.get("format", FORMAT) != FORMAT:
+            raise UserError(
+                f"{directory} has format {manifest['format']}, and this version of sflm-jax reads "
+                f"format {FORMAT}. Delete it, or set data.cache_dir to another folder."
+            )
+        if "format" not in manifest or not self._holds(manifest["arrays"]):
             manifest = {}
         self.arrays: dict[str, dict[str, Any]] = manifest.get("arrays", {})
         self.progress: dict[str, Any] = manifest.get("progress", {})  # The builder's own notes.

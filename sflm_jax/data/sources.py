@@ -69,7 +69,9 @@ def _tfds_source(path: str) -> Source:
         import tensorflow_datasets as tfds
         from tensorflow_datasets.core import visibility
     except ImportError as error:
-        raise UserError(f"{path} needs TFDS. Run: pip install 'sflm-jax[tfds]'") from error
+        raise UserError(
+            f"{path} needs TFDS. In the checkout, run: pip install '.[tfds]'"
+        ) from error
 
     name, _, split = path.removeprefix("tfds://").partition("@")
     try:

@@ -169,5 +169,5 @@ def test_a_tfds_builder_is_prepared_and_read_without_tensorflow(prepare, tmp_pat
 
 def test_without_tfds_the_message_names_the_extra(prepare, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
-    with pytest.raises(UserError, match=r"sflm-jax\[tfds\]"):
+    with pytest.raises(UserError, match=r"pip install '\.\[tfds\]'"):
         prepare("tfds://gsm8k")

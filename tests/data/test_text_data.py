@@ -268,6 +268,16 @@ def test_a_shard_is_reused_unless_damaged(prepare, docs):
     assert tokens.read_bytes() == content
 
 
+@pytest.mark.parametrize("complete", [True, False])
+def test_a_shard_of_another_format_is_left_as_it_is(prepare, docs, complete):
+    directory = prepare(docs).directory
+    (directory / "manifest.json").write_text(json.dumps({"format": 2, "complete": complete}))
+    before = {file: file.read_bytes() for file in directory.iterdir()}
+    with pytest.raises(UserError, match=r"has format 2.*reads format 1"):
+        prepare(docs)
+    assert {file: file.read_bytes() for file in directory.iterdir()} == before
+
+
 def test_the_default_cache_follows_the_environment(prepare, docs, tmp_path, monkeypatch):
     monkeypatch.setenv("SFLM_JAX_CACHE", str(tmp_path))
     assert prepare(docs, cache_dir=None).directory.parent == tmp_path / "data"
