@@ -3,15 +3,19 @@
 import contextlib
 import dataclasses
 import gzip
+import io
 import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
+
+import fsspec
 
 from sflm_jax.errors import UserError
+from sflm_jax.paths import PathLike
 
 Record = tuple[str, ...]
 
@@ -30,9 +34,9 @@ class Fragment(str):
     """Part of a long document, which goes on in the next record."""
 
 
-def read_file(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+def read_file(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
     """The file's records. Its name tells its format."""
-    match _suffix(path.name):
+    match _suffix(path):
         case ".jsonl" | ".ndjson" | ".json":
             return _read_json_lines(path, columns)
         case ".parquet":
@@ -50,18 +54,36 @@ def is_data_file(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
-    """Opens UTF-8 text, gzipped if it is named so, dropping a BOM and normalising line ends."""
-    opener: Any = gzip.open if str(path).lower().endswith(".gz") else open
+def bucket(path: PathLike) -> Iterator[fsspec.AbstractFileSystem]:
+    """Google Cloud Storage, with any failure to reach `path` explained."""
     try:
-        with opener(os.path.expanduser(path), "rt", encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise UserError(f"{path} is not UTF-8 near {near!r}. Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UserError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
+        yield fsspec.filesystem("gs")
+    except UserError:
+        raise
+    except Exception as error:  # Those of gcsfs, google-auth and aiohttp share no other base.
+        raise UserError(
+            f"Cannot read {path} ({first_line(error)}). Check the name, the network and your "
+            "credentials (`gcloud auth application-default login`)."
+        ) from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+@contextlib.contextmanager
+def open_text(path: PathLike) -> Iterator[TextIO]:
+    """Opens UTF-8 text, gzipped if it is named so, dropping a BOM and normalising line ends."""
+    with _open(path) as file:
+        unzipped: Any = (
+            gzip.GzipFile(mode="rb", fileobj=file) if str(path).lower().endswith(".gz") else file
+        )
+        try:
+            with io.TextIOWrapper(unzipped, "utf-8-sig") as text:
+                yield text
+        except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 20]
+            raise UserError(f"{path} is not UTF-8 near {near!r}. Save it as UTF-8.") from error
 
 
 def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record:
@@ -87,11 +109,25 @@ def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record
     return tuple(texts)
 
 
-def _suffix(name: str) -> str:
-    return Path(name.lower().removesuffix(".gz")).suffix
+@contextlib.contextmanager
+def _open(path: PathLike) -> Iterator[BinaryIO]:
+    try:
+        if str(path).startswith("gs://"):
+            with bucket(path) as storage, storage.open(str(path)) as file:
+                yield file
+        else:
+            with open(os.path.expanduser(path), "rb") as file:
+                yield file
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
 
 
-def _read_text(path: Path) -> Iterator[Record]:
+def _suffix(path: PathLike) -> str:
+    return Path(str(path).lower().removesuffix(".gz")).suffix
+
+
+def _read_text(path: PathLike) -> Iterator[Record]:
     with open_text(path) as file:
         # Blank lines at the two ends are an editor's doing, not part of the document.
         text = file.read(_FRAGMENT_CHARACTERS).lstrip("\n")
@@ -104,7 +140,7 @@ def _read_text(path: Path) -> Iterator[Record]:
         yield (text.rstrip(),)
 
 
-def _read_json_lines(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+def _read_json_lines(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             if line.isspace():
@@ -121,17 +157,20 @@ def _read_json_lines(path: Path, columns: Sequence[str]) -> Iterator[Record]:
             yield select(row, columns, f"{path}, line {number}")
 
 
-def _read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+def _read_parquet(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
-        # Buffered reads keep memory flat even when the file is one huge row group.
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+    with _open(path) as raw:
+        try:
+            # Buffered reads keep memory flat even when the file is one huge row group.
+            file = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
             select(dict.fromkeys(file.schema_arrow.names), columns, str(path))
             batches = file.iter_batches(256, columns=list(set(columns)), use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield select(row, columns, f"{path}, row {number}")
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read {path} as Parquet ({error}). Get a whole copy.") from error
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(
+                f"Cannot read {path} as Parquet ({error}). Get a whole copy."
+            ) from error

@@ -10,7 +10,7 @@ from typing import Any
 
 import huggingface_hub
 
-from sflm_jax.data.formats import Record, Source, is_data_file, read_file
+from sflm_jax.data.formats import Record, Source, first_line, is_data_file, read_file
 from sflm_jax.errors import UserError
 
 
@@ -64,5 +64,6 @@ def explained(what: str, local_setting: str) -> Iterator[None]:
             way_out = "Free some space and run again, or set $HF_HOME to a folder on a larger disk"
         else:
             way_out = f"Check the name and the network, or set {local_setting}"
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot get {what} from the hub ({reason}). {way_out}.") from error
+        raise UserError(
+            f"Cannot get {what} from the hub ({first_line(error)}). {way_out}."
+        ) from error

@@ -1,7 +1,6 @@
 """Sudoku puzzles as people write them down."""
 
 import math
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from sflm_jax.data.formats import open_text
 from sflm_jax.data.sudoku import BOX_SHAPES, is_valid
 from sflm_jax.errors import UserError
+from sflm_jax.paths import PathLike
 
 _FIELD_SEPARATORS = re.compile(r"""[\s,;:|"']+""")
 _DRAWING = re.compile(r"""[\s,;"'|+=\-\[\]\u2500-\u257f]""")
@@ -25,7 +25,7 @@ def parse_puzzle(text: str, size: int) -> str:
     return puzzles[0][0]
 
 
-def read_puzzles(path: str | os.PathLike[str], size: int) -> list[tuple[str, str | None]]:
+def read_puzzles(path: PathLike, size: int) -> list[tuple[str, str | None]]:
     """Every puzzle in a file, with its solution where the same line gives one."""
     with open_text(path) as lines:
         puzzles = list(_scan(lines, size, str(path)))

@@ -18,7 +18,7 @@ class SudokuSettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataSettings:
     task: Literal["text", "pairs", "sudoku"] = "text"  # Decides how an example is laid out.
-    path: str | None = None  # A file, folder or glob, hf://datasets/OWNER/REPO/GLOB or tfds://NAME.
+    path: str | None = None  # File, folder, glob, gs://..., hf://datasets/... or tfds://NAME.
     tokenizer: str = "bytes"  # "bytes", a hub name or a tokenizer.json.
     length: Positive = 128  # Tokens in an example. Sudoku's follows from its layout instead.
     text_column: str = "text"  # Text: the column that holds a document.

@@ -5,13 +5,11 @@ import glob
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from sflm_jax.data import hub
+from sflm_jax.data import formats, hub
 from sflm_jax.data.formats import Fragment, Record, Source, is_data_file, read_file, select
 from sflm_jax.errors import UserError
-
-_FORMS = "Give a file, a folder, a glob, hf://datasets/OWNER/REPO/GLOB or tfds://NAME."
+from sflm_jax.paths import PathLike
 
 
 def find_sources(path: str) -> list[Source]:
@@ -19,13 +17,17 @@ def find_sources(path: str) -> list[Source]:
         return hub.dataset_sources(path)
     if path.startswith("tfds://"):
         return [_tfds_source(path)]
-    return [
-        Source(_identity(file), functools.partial(read_file, Path(file)))
-        for file in _local_files(path)
-    ]
+    is_folder, identities = (_list_bucket if path.startswith("gs://") else _list_disk)(path)
+    files = _data_files(path, sorted(identities)) if is_folder else sorted(identities)
+    if not files:
+        raise UserError(
+            f"There is no file at {path}. Give a file, a folder or a glob, local or gs://, "
+            "hf://datasets/OWNER/REPO/GLOB or tfds://NAME."
+        )
+    return [Source(identities[file], functools.partial(read_file, file)) for file in files]
 
 
-def read_records(path: str | os.PathLike[str], columns: Sequence[str]) -> Iterator[Record]:
+def read_records(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
     """The text in the given columns, row by row. A plain text file is one row."""
     fragments: list[str] = []
     for source in find_sources(str(path)):
@@ -36,17 +38,34 @@ def read_records(path: str | os.PathLike[str], columns: Sequence[str]) -> Iterat
                 fragments = []
 
 
-def _local_files(path: str) -> list[str]:
+def _list_disk(path: str) -> tuple[bool, dict[str, str]]:
+    """Whether `path` is a folder, and the identity of each file that it names."""
     name = os.path.expanduser(path)
-    if os.path.isfile(name):
-        return [name]
     is_folder = os.path.isdir(name)
     pattern = os.path.join(glob.escape(name), "**") if is_folder else name
-    found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    if not is_folder:
-        if not found:
-            raise UserError(f"There is no file at {path}. {_FORMS}")
-        return found
+    found = [name] if os.path.isfile(name) else glob.glob(pattern, recursive=True)
+    return is_folder, {file: _identity(file) for file in found if os.path.isfile(file)}
+
+
+def _list_bucket(path: str) -> tuple[bool, dict[str, str]]:
+    with formats.bucket(path) as storage:
+        storage.invalidate_cache()  # An earlier listing would hide an object replaced since.
+        if is_folder := storage.isdir(path):
+            found = storage.find(path, detail=True)
+        elif storage.isfile(path):
+            found = {path.removeprefix("gs://"): storage.info(path)}
+        else:
+            found = storage.glob(path, detail=True)
+    return is_folder, {
+        f"gs://{name}": f"gs://{name} {info['generation']}"
+        for name, info in found.items()
+        if info["type"] == "file"
+        and not name.endswith("/")  # An empty object that stands for a folder.
+        and name.count("/.") <= path.count("/.")  # As on disk, hidden files must be asked for.
+    }
+
+
+def _data_files(path: str, found: list[str]) -> list[str]:
     way_out = f"Name other kinds with a glob, such as '{os.path.join(path, '**', '*.md')}'."
     if not (files := list(filter(is_data_file, found))):
         raise UserError(f"{path} holds no .txt, .jsonl or .parquet file. {way_out}")
@@ -84,7 +103,7 @@ def _tfds_source(path: str) -> Source:
             builder.download_and_prepare(file_format="array_record", download_config=config)
         rows = builder.as_data_source(split or "train")
     except Exception as error:  # A builder is arbitrary code, and fails in arbitrary ways.
-        reason = str(error).strip().partition("\n")[0]
+        reason = formats.first_line(error)
         raise UserError(
             f"Cannot load {path} ({type(error).__name__}: {reason}). Check the name and the "
             "network, or put it under $TFDS_DATA_DIR with `tfds build --file_format=array_record`."

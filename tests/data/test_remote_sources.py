@@ -1,5 +1,6 @@
-"""The hub, by its real client against a server on loopback, and TFDS, by a local builder."""
+"""The hub against a server on loopback, buckets against a mock, and TFDS by a local builder."""
 
+import gzip
 import hashlib
 import http.server
 import io
@@ -8,6 +9,7 @@ import socket
 import sys
 import threading
 
+import fsspec
 import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -96,6 +98,51 @@ def hub(tmp_path, monkeypatch):
     server.server_close()
 
 
+class Bucket(fsspec.AbstractFileSystem):
+    """Names, describes and remembers its objects as gcsfs does."""
+
+    protocol, cachable = "gs", False
+
+    def __init__(self, objects):
+        super().__init__()
+        self.objects, self.listed = objects, None
+
+    def invalidate_cache(self, path=None):
+        self.listed = None
+
+    def ls(self, path, detail=True, **options):
+        self.listed = self.listed or dict(self.objects)
+        prefix, entries = f"{self._strip_protocol(path)}/".lstrip("/"), {}
+        for name, content in self.listed.items():
+            if name.startswith(prefix):
+                child, slash, _ = name.removeprefix(prefix).partition("/")
+                kind = {"type": "file", "generation": sha(content)}
+                entries[prefix + child] = {"type": "directory"} if slash else kind
+        return [{"name": name, "size": 0, **entry} for name, entry in entries.items()]
+
+    def _open(self, path, **options):
+        return io.BytesIO(self.objects[path])
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    mock = Bucket(
+        {
+            "b/corpus/2.parquet": parquet("c" * 40, "d" * 40),
+            "b/corpus/1.jsonl.gz": gzip.compress(b'{"text": "b"}'),
+            "b/corpus/0[draft].txt": b"\xef\xbb\xbfa\r\n",
+            "b/corpus/deep/3.txt": b"e",
+            "b/corpus/.hidden/4.txt": b"h",
+            "b/corpus/README.md": b"r",
+            "b/corpus-2/5.txt": b"z",
+        }
+    )
+    # The real one looks for credentials on the network as soon as it is made.
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.setattr(fsspec, "filesystem", {"gs": mock}.__getitem__)
+    return mock
+
+
 @pytest.fixture
 def prepare(tmp_path):
     return lambda path, **options: data.prepare(
@@ -135,6 +182,57 @@ def test_offline_finds_what_was_prepared_and_explains_what_is_missing(hub, prepa
     for path in (PATH, "hf://datasets/owner/other"):
         with pytest.raises(UserError, match=r"Cannot get hf://.*local copy"):
             prepare(path)
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("corpus", "abcde"),
+        ("corpus/", "abcde"),
+        ("corpus/2.parquet", "cd"),
+        ("corpus/0[draft].txt", "a"),
+        ("corpus/*", "abcdr"),
+        ("**/*.txt", "zae"),
+        ("corpus/.hidden", "h"),
+    ],
+)
+def test_a_bucket_is_read_like_a_disk(bucket, tmp_path, path, expected):
+    for name, content in bucket.objects.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    assert initials(f"gs://b/{path}") == initials(f"{tmp_path}/b/{path}") == expected
+
+
+def test_only_a_replaced_object_is_prepared_again(bucket, prepare):
+    first = prepare("gs://b/corpus")
+    bucket.objects["b/corpus/README.md"] = b"A new card."
+    assert prepare("gs://b/corpus").directory == first.directory
+    bucket.objects["b/corpus/deep/3.txt"] = b"f"
+    assert prepare("gs://b/corpus").fingerprint != first.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("absent*", "There is no file at gs://b/absent"),
+        ("a.txt", "gs://b/a.txt is not UTF-8"),
+        ("a.parquet", "Cannot read gs://b/a.parquet as Parquet"),
+    ],
+)
+def test_a_bad_object_is_named_with_its_fault(bucket, name, message):
+    bucket.objects |= {"b/a.txt": b"caf\xe9 ", "b/a.parquet": b"PAR1"}
+    with pytest.raises(UserError, match=f"^{message}"):
+        initials(f"gs://b/{name}")
+
+
+@pytest.mark.parametrize("step", ["ls", "_open"])
+def test_a_bucket_that_refuses_is_explained(bucket, monkeypatch, step):
+    def refuse(*args, **options):
+        raise Exception("Anonymous caller, 401")
+
+    monkeypatch.setattr(bucket, step, refuse)
+    with pytest.raises(UserError, match=r"Cannot read gs://b/corpus.*401.*credentials"):
+        initials("gs://b/corpus")
 
 
 def test_a_tfds_builder_is_prepared_and_read_without_tensorflow(prepare, tmp_path, monkeypatch):
