@@ -22,8 +22,10 @@ _PACKAGE = pathlib.Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def default_config() -> ml_collections.ConfigDict:
-    """Every key at its default. It is locked, so a misspelt key fails."""
+def default_config(base: Config | None = None) -> ml_collections.ConfigDict:
+    """Every key at its default, or as another config has it. Locked, so a misspelt key fails."""
+    if base is not None:
+        return ml_collections.ConfigDict(read_config(base), type_safe=False).lock()
     values = Settings().to_dict()
     values["method"] |= {name: dataclasses.asdict(method()) for name, method in METHODS.items()}
     return ml_collections.ConfigDict(values, type_safe=False).lock()

@@ -3,10 +3,16 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 
 from sflm_jax.errors import Interrupted, UserError
 
+_TRY_AGAIN = 75  # The launchers restart a job on this status, but not on 1.
+_LOST_HOST = (
+    "This host failed or lost contact with another. The checkpoints are intact: run the same "
+    "command on every host to resume."
+)
 _EXAMPLES = """\
 Any setting can be changed with --config.KEY=VALUE; docs/configuration.md lists the keys.
 
@@ -100,22 +106,33 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
             print(preview(job.settings(), args.devices, args.platform, args.memory))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args, flags = _parser().parse_known_args(argv)
-    several = args.distributed or args.coordinator
+def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -> int:
+    """Runs `work` and returns the exit status, with a message in place of a traceback."""
     try:
-        _run(args, read_overrides(flags))
+        work()
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
         return 130
-    except (UserError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
-        if several:
-            os._exit(1)  # An orderly exit would wait for hosts that are not coming.
-        return 1
+    except Exception as error:
+        if several_hosts and not isinstance(error, UserError):
+            status, message = _TRY_AGAIN, f"{traceback.format_exc(-1)}{_LOST_HOST}"
+        elif isinstance(error, UserError | OSError):
+            status, message = 1, f"Error: {error}"
+        else:
+            raise
+        print(message, file=sys.stderr, flush=True)
+        if several_hosts:
+            os._exit(status)  # An orderly exit would wait for hosts that are not coming.
+        return status
     return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, flags = _parser().parse_known_args(argv)
+    several = bool(args.distributed or args.coordinator)
+    return reporting_errors(lambda: _run(args, read_overrides(flags)), several_hosts=several)
 
 
 if __name__ == "__main__":

@@ -121,9 +121,9 @@ def save_result(
     path = folder / f"step-{lm.step}-{identity}.json"
     record = {"metrics": result.metrics, **record, "samples": result.samples}
     paths.write_atomically(path, json.dumps(record, indent=1))
-    if "frontier" in result.metrics:
+    if points := [p for p in result.metrics.get("frontier", []) if p["judged_tokens"]]:
         from sflm_jax import plots  # Matplotlib is slow to import.
 
         with path.with_suffix(".png").open("wb") as file:
-            plots.frontier(result.metrics["frontier"]).savefig(file, format="png", dpi=150)
+            plots.frontier(points).savefig(file, format="png", dpi=150)
     return path

@@ -76,7 +76,9 @@ def free_text(
     """Generative perplexity and entropy of unconditional samples."""
     tokens = lm.generate([[]] * count, **dataclasses.asdict(options)).tokens
     texts = [lm.codec.decode(row, special=True) for row in tokens]
-    metrics = perplexity.summarise(judge.score(texts), tokens)
+    scores = judge.score(texts)
+    # A model that writes only EOS has no perplexity, which must not end its training.
+    metrics = perplexity.summarise(scores, tokens) if scores.targets.any() else {"judged_tokens": 0}
     return Result(metrics, [{"output": text} for text in texts])
 
 

@@ -126,6 +126,11 @@ class Method:
     def finish(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
         return self.step(net, noisy, step._replace(next_alpha=jnp.ones_like(step.alpha)))
 
+    def likeliest(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
+        """The model's best guess at each free position."""
+        hidden = self.denoise(net, noisy, step.alpha)
+        return vocab.map_logits(vocab.argmax, self.head(net), hidden, step.free)
+
     def draw(self, net: Net, hidden: Vectors, active: Mask, keys: Keys, step: Step) -> Tokens:
         """A token from the model's prediction at each active position."""
         keys = randomness.position_keys(keys, active.shape[1])

@@ -99,5 +99,4 @@ class FLM(Method):
         return noisy + size[:, None, None] * (target - noisy)
 
     def finish(self, net: Net, noisy: Vectors, step: Step) -> Tokens:
-        hidden = self.denoise(net, noisy, step.alpha)
-        return vocab.map_logits(vocab.argmax, net.head, hidden, step.free)
+        return self.likeliest(net, noisy, step)

@@ -41,8 +41,7 @@ class SFLM(Method):
         high = self.alpha_max or 1.0
         if self.alpha_max is None and self.truncation is not None:
             size, width = network.vocabulary.size, network.settings.width
-            # The paper's runs use the bound to three decimals.
-            high = round(schedules.truncation_bound(size, width, self.truncation), 3)
+            high = schedules.truncation_bound(size, width, self.truncation)
         if self.alpha_min >= high:
             raise UserError(f"method.sflm.alpha_min={self.alpha_min} must be below {high}.")
         return schedules.Fixed(low=self.alpha_min, high=high, shape=self.shape)
@@ -86,8 +85,7 @@ class SFLM(Method):
         return sphere.exp_map(noisy, size[:, None, None] * v)
 
     def finish(self, net: Net, noisy: Vectors, step: Step) -> Tokens:
-        hidden = self.denoise(net, noisy, step.alpha)
-        return vocab.map_logits(vocab.argmax, net.head, hidden, step.free)
+        return self.likeliest(net, noisy, step)
 
     def _noise(self, net: Net, keys: Keys, like: Tokens) -> Vectors:
         return randomness.each(sphere.uniform, keys, (like.shape[1], net.table.shape[1]))

@@ -104,7 +104,9 @@ def _import(archive: TorchZip, ema: bool) -> StoredModel:
     spec = _spec(config, "sarch" if "sz" in tensors else "dit")
     return StoredModel(
         spec=spec,
-        params=_params({name: archive.read(t) for name, t in tensors.items()}, spec.model.heads),
+        params=convert_params(
+            {name: archive.read(t) for name, t in tensors.items()}, spec.model.heads
+        ),
         learned=learned,
         weights="ema" if ema else "raw",
         step=int(saved["global_step"]),
@@ -177,7 +179,7 @@ def _codec(config: Mapping[str, Any]) -> data.Codec:
     return data.make_codec(settings)
 
 
-def _params(arrays: dict[str, np.ndarray], heads: int) -> Params:
+def convert_params(arrays: dict[str, np.ndarray], heads: int) -> Params:
     flat: dict[str, np.ndarray] = {}
     layers: dict[str, dict[int, np.ndarray]] = {}
     for name, array in arrays.items():

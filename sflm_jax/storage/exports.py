@@ -55,6 +55,8 @@ def write(folder: epath.Path, ema: StoredModel, raw: StoredModel) -> None:
     try:
         for name, content in files.items():
             (partial / name).write_bytes(content)
+        if folder.exists():
+            folder.rmdir()
         partial.replace(folder)
     finally:
         partial.rmtree(missing_ok=True)

@@ -134,7 +134,7 @@ def _fold_tiles(
     `live` is False at the rows that only fill up the last tile; their results are dropped.
     """
     count, flat = active.size, active.ravel()
-    rows = [x.reshape(count, *x.shape[2:]) for x in arrays]
+    rows = [jnp.asarray(x).reshape(count, *x.shape[2:]) for x in arrays]
     limit = head.tile_size or default_tile_size()
     tiles = -(-count // max(limit // len(head.bias), 1))
     size = -(-count // tiles)

@@ -1,0 +1,97 @@
+"""Runs the rows of one of the paper's tables, and prints our figures beside the published ones.
+
+Finished rows are skipped, and an unfinished one resumes. --config.KEY=VALUE applies to every row.
+"""
+
+import argparse
+import json
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from sflm_jax import paths
+from sflm_jax.errors import UserError
+from sflm_jax.main import read_overrides, reporting_errors
+from sflm_jax.tables import TABLES, TARGET_ENTROPY, Row, Table
+
+
+def sweep(table: Table, workdir: epath.Path, overrides: dict[str, Any]) -> str:
+    from sflm_jax import config, runs
+
+    lines = [f"{'row':24}{'published':>10}   ours (95% interval)"]
+    for name, row in table.rows.items():
+        training, sampling = row.training | overrides, (row.sampling or {}) | overrides
+        settings = config.resolve(config.read_config(table.config), training, sampling)
+        recipe, path = json.dumps(settings.to_dict()), workdir / "results" / f"{name}.json"
+        result = json.loads(path.read_bytes()) if path.exists() else {}
+        if json.dumps(result.get("settings")) != recipe:
+            runs.train(table.config, workdir / row.run, training)
+            metrics = runs.evaluate(workdir / row.run, sampling)
+            result = {"metrics": metrics, "settings": settings.to_dict()}
+            paths.write_atomically(path, json.dumps(result, indent=1))
+        lines.append(f"{name:24}{row.published:>10}   {figure(result['metrics'])}")
+    return "\n".join(lines)
+
+
+def figure(metrics: dict[str, Any]) -> str:
+    """Accuracy; or the frontier's perplexity at the target entropy, else at its nearest end."""
+    ends = ("", "_low", "_high")
+    if "accuracy" in metrics:
+        return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * metrics[f"accuracy{e}"] for e in ends))
+    points = [p for p in metrics.get("frontier", [metrics]) if "generative_perplexity" in p]
+    if not points:
+        return "not measured"
+    points.sort(key=lambda point: point["entropy"])
+    entropies = [point["entropy"] for point in points]
+    entropy = np.clip(TARGET_ENTROPY, entropies[0], entropies[-1])
+    logs = (np.log([point[f"generative_perplexity{e}"] for point in points]) for e in ends)
+    values = (np.exp(np.interp(entropy, entropies, log)) for log in logs)
+    return "{:.1f} ({:.1f} to {:.1f})".format(*values) + f" at entropy {entropy:.2f}"
+
+
+def commands(config: str, row: Row, workdir: str, overrides: dict[str, Any]) -> Iterator[str]:
+    """What the sweep does for a row, as commands for `sflm_jax.main`."""
+    main = ["python", "-m", "sflm_jax.main", f"--workdir={workdir}/{row.run}"]
+    for mode, values in ((f"--config={config}", row.training), ("--mode=eval", row.sampling or {})):
+        yield shlex.join(
+            [*main, mode, *(f"--config.{k}={v}" for k, v in (values | overrides).items())]
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m sflm_jax.sweep", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument("table", choices=list(TABLES))
+    parser.add_argument("--row", action="append", help="only this row; may be repeated")
+    parser.add_argument("--workdir", help="holds one run for each row (default: runs/TABLE-table)")
+    parser.add_argument(
+        "--list", action="store_true", help="print each row's commands, run nothing"
+    )
+    args, flags = parser.parse_known_args(argv)
+
+    def run() -> None:
+        table, overrides = TABLES[args.table], read_overrides(flags)
+        if unknown := set(args.row or ()) - table.rows.keys():
+            raise UserError(f"There is no row {min(unknown)}. Choose from {', '.join(table.rows)}.")
+        rows = {name: table.rows[name] for name in args.row or table.rows}
+        workdir = args.workdir or f"runs/{args.table}-table"
+        if not args.list:
+            print(sweep(table._replace(rows=rows), paths.resolve(workdir), overrides))
+            return
+        for name, row in rows.items():
+            print(
+                f"# {name}: published {row.published}",
+                *commands(table.config, row, workdir, overrides),
+                sep="\n",
+            )
+
+    return reporting_errors(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,125 @@
+"""What several test files share."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import sflm_jax
+from sflm_jax import storage
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "tests" / "reference"
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"no real data at {SHARED}")
+
+METHODS = ["sflm", "ar", "mdlm", "duo", "flm", "candi"]
+SENTENCE = "the quick brown fox jumps over the lazy dog. "
+
+# With configs/text.py: every moving part (dropout, prompts, refits) at the smallest size.
+TINY = {
+    "data.length": 16,
+    "model.width": 32,
+    "model.depth": 2,
+    "model.heads": 2,
+    "model.condition_width": 8,
+    "model.dropout": 0.1,
+    "method.sflm.adapt_after": 0,
+    "method.sflm.adapt_every": 4,
+    "optimizer.name": "adamw",
+    "optimizer.warmup_steps": 2,
+    "optimizer.decay_share": 0,
+    "train.steps": 12,
+    "train.batch_size": 8,
+    "train.log_every": 3,
+    "train.checkpoint_every": 4,
+    "eval.examples": 8,
+    "sample.steps": 3,
+    "sample.count": 1,
+}
+
+
+@functools.cache
+def reference(name, ema=True):
+    """The authors' model and their outputs for it."""
+    lm = sflm_jax.load(REFERENCE / f"{name}.ckpt", ema=ema, precision="float32")
+    return lm, dict(np.load(REFERENCE / f"{name}.npz"))
+
+
+def tiny(folder, **overrides):
+    """Settings for a tiny run on a corpus written to `folder`; `a__b` stands for `a.b`."""
+    corpus = Path(folder) / "corpus.txt"
+    if not corpus.exists():
+        corpus.write_text(SENTENCE * 40)
+    return (
+        TINY | {"data.path": str(corpus)} | {k.replace("__", "."): v for k, v in overrides.items()}
+    )
+
+
+def flags(overrides):
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def start(*args, devices=1, module="sflm_jax.main"):
+    """The command line, in a process of its own with that many virtual devices."""
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, args)],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=ROOT,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def logged(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(one, other, tolerance=0.0):
+    """Equal weights, EMA, schedule and logs; bit for bit unless there is a tolerance."""
+    for ema in (True, False):
+        a, b = (storage.read_model(path, ema=ema) for path in (one, other))
+        assert a.step == b.step
+        assert_trees_close((a.params, a.learned), (b.params, b.learned), tolerance)
+    lines = [[{**line, "tokens_per_second": 0} for line in logged(path)] for path in (one, other)]
+    assert_trees_close(*lines, tolerance)
+
+
+def assert_trees_close(actual, expected, tolerance):
+    def check(path, a, b):
+        name = jax.tree_util.keystr(path)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, err_msg=name)
+
+    jax.tree.map_with_path(check, actual, expected)
+
+
+def assert_frequencies(counts, probabilities, sigmas=5):
+    """Each count is as a multinomial draw over the last axis would give it."""
+    total = counts.sum(-1, keepdims=True)
+    spread = np.sqrt(total * probabilities * np.maximum(1 - probabilities, 0))
+    excess = np.abs(counts - total * probabilities) - sigmas * spread
+    assert excess.max() <= 2, (counts / total, probabilities)
+
+
+def snapshot(folder):
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }

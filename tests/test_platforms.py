@@ -1,0 +1,111 @@
+"""What can be checked of GPUs, TPUs and large meshes without having them."""
+
+import ast
+import math
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+from support import finish, start
+
+from sflm_jax import UserError, config, data, devices, sampling, sharding, vocab
+from sflm_jax.nets import Net, Wiring, attention, kernels
+from sflm_jax.training import plan
+
+GIB = 2**30
+
+
+def owt(**overrides):
+    settings = config.resolve(config.read_config("owt"), overrides)
+    return settings, settings.spec(data.make_codec(settings.data))
+
+
+@pytest.mark.parametrize(
+    ("platform", "lowering", "kernel"),
+    [("gpu", "cuda", "__cudnn$fmha"), ("tpu", "tpu", "tpu_custom_call")],
+)
+def test_the_full_size_step_and_sampler_lower_with_fused_attention(
+    monkeypatch, platform, lowering, kernel
+):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    settings, spec = owt()
+    with devices.targeting(platform):
+        step = next(plan.candidates(settings, spec, 30 * GIB)).trace_step()
+
+        def sample(params):
+            net, keys = Net.bind(spec.network, params), jax.random.split(jax.random.key(0), 8)
+            return sampling.integrate(
+                spec.method, net, None, jnp.full((8, 1024), -1), keys, vocab.Decoding(), 32
+            )
+
+        for traced in (step, jax.jit(sample).trace(spec.network.param_shapes())):
+            text = traced.lower(lowering_platforms=(lowering,)).as_text()
+            assert kernel in text and "bf16" in text
+            assert "x1024x50258x" not in text and "x12x1024x1024x" not in text
+
+
+@pytest.mark.parametrize("wiring", [Wiring(rows=1), Wiring(rows=1, causal=True, attention_cap=2.0)])
+def test_the_tpu_kernel_equals_plain_attention_in_value_and_gradient(wiring):
+    q, k, v, weights = jax.random.normal(jax.random.key(0), (4, 2, 2, 128, 64))
+
+    def plain(q, k, v):
+        joined = attention.attend(q, k, v, 0.2, wiring, None, 0)[0]
+        return joined.reshape(2, 128, 2, 64).swapaxes(1, 2)
+
+    def fused(q, k, v):
+        return kernels.splash(q, k, v, scale=0.2, wiring=wiring, interpret=True)
+
+    (expected, plain_vjp), (actual, fused_vjp) = jax.vjp(plain, q, k, v), jax.vjp(fused, q, k, v)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    np.testing.assert_allclose(fused_vjp(weights), plain_vjp(weights), atol=1e-4)
+
+
+def test_less_memory_gives_smaller_micro_batches_and_then_remat():
+    with devices.targeting("gpu"):
+        plans = [next(plan.candidates(*owt(), int(size * GIB))) for size in (60, 16, 5.6)]
+    assert [(p.micro_batch_size, p.trainer.network.remat) for p in plans] == [
+        (128, False),
+        (16, False),
+        (1, True),
+    ]
+    assert all(p.micro_batch_size * p.trainer.micro_batches == 512 for p in plans)
+
+
+def test_a_step_that_cannot_fit_is_refused():
+    settings, spec = owt(**{"model.depth": 1, "model.width": 48, "train.batch_size": 1})
+    with pytest.raises(UserError, match="does not fit"):
+        plan.compile_step(settings, spec, 2**20)
+
+
+def test_slices_are_joined_by_the_data_axis_alone(monkeypatch):
+    class Chip(types.SimpleNamespace):
+        __hash__ = object.__hash__
+
+    chips = [
+        Chip(id=i, slice_index=i % 2, platform="gpu", device_kind="gpu", process_index=0)
+        for i in range(16)
+    ]
+    monkeypatch.setattr(sharding, "Mesh", lambda grid, *_, **__: grid)
+    grid = sharding.make_mesh(sharding.MeshSettings(tensor=2), state_share=100, devices=chips)
+    assert grid.shape == (2, 4, 2)
+    assert [{chip.slice_index for chip in plane.flat} for plane in grid] == [{0}, {1}]
+
+
+def test_seven_billion_parameters_on_256_chips_replicate_and_gather_nothing_large():
+    model = ["--config.model.width=4096", "--config.model.depth=32", "--config.model.heads=32"]
+    topology = ["--devices=256", "--platform=tpu", "--memory=15", "--config.mesh.tensor=4"]
+    report = finish(start("--config=owt", "--mode=plan", *model, *topology))
+    assert "6,957,692,242" in report and "; fits in 15 GiB" in report
+    sizes = {
+        line.split()[0]: math.prod(ast.literal_eval(shapes[-1]))
+        for line in report.splitlines()
+        if (shapes := re.findall(r"\([\d, ]+\)", line))
+    }
+    exchanged = {kind: sizes.pop(kind) for kind in list(sizes) if "-" in kind}
+    assert max(sizes.values()) <= 32 * 4096 * 16384 / 64
+    # The head is gathered on purpose. One stacked MLP matrix would be ten times as large.
+    assert "all-gather" in exchanged and max(exchanged.values()) <= 4096 * 50258

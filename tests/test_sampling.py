@@ -1,0 +1,98 @@
+"""With the exact posterior in place of the network, a sampler must give back the distribution."""
+
+import dataclasses
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_frequencies
+
+from sflm_jax import sampling, sphere, vocab
+from sflm_jax.methods import duo, flm, mdlm, sflm
+from sflm_jax.nets import Net
+from sflm_jax.tokens import FREE, Vocabulary
+
+# Two positions that depend on each other strongly: no product of marginals comes near it.
+JOINT = np.array([[0.35, 0.02, 0.03], [0.01, 0.04, 0.25], [0.05, 0.25, 0.0]])
+WIDTH, COUNT = 8, 4000
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    vocabulary = Vocabulary(size=3, bos=0)
+    settings = types.SimpleNamespace(width=WIDTH)
+
+
+def posterior(log_likelihood, *, own=True):
+    """log p(x_i | both positions) from log p(noisy_i | x_i) of shape [b, 2, 3]."""
+    first, second = log_likelihood[:, 0, :, None], log_likelihood[:, 1, None, :]
+    prior = np.log(JOINT + 1e-30)
+    rows = jax.nn.logsumexp(prior + second + own * first, 2)
+    columns = jax.nn.logsumexp(prior + first + own * second, 1)
+    return jnp.stack([rows, columns], 1)
+
+
+class ExactSphere(sflm.SFLM):
+    def denoise(self, net, noisy, alpha):
+        # The path shrinks the angle to the token by 1 - alpha, which fixes the density.
+        angle = jnp.arccos(jnp.clip(noisy @ net.table.T, -1 + 1e-7, 1 - 1e-7))
+        start = angle / (1 - alpha[:, None, None])
+        density = (WIDTH - 2) * jnp.log(jnp.abs(jnp.sin(start) / jnp.sin(angle)) + 1e-9)
+        return posterior(jnp.where(start < np.pi, density, -200 * angle - 100))
+
+
+class ExactMasked(mdlm.MDLM):
+    def denoise(self, net, noisy, alpha):
+        return posterior(
+            jnp.where((noisy[..., None] == jnp.arange(3)) | (noisy[..., None] == 3), 0.0, -1e3)
+        )
+
+
+class ExactUniform(duo.Duo):
+    def denoise(self, net, noisy, alpha):
+        # Duo's step multiplies in the position's own evidence, so its optimum leaves that out.
+        alpha = alpha[:, None, None]
+        return posterior(jnp.log(alpha * jax.nn.one_hot(noisy, 3) + (1 - alpha) / 3), own=False)
+
+
+class ExactGaussian(flm.FLM):
+    def denoise(self, net, noisy, alpha):
+        return posterior(noisy * (alpha / (1 - alpha) ** 2)[:, None, None])
+
+
+UNIT = sphere.uniform(jax.random.key(0), (3, WIDTH))
+SPHERE = ExactSphere(truncation=None)
+
+
+@pytest.mark.parametrize(
+    ("method", "table", "velocity"),
+    [
+        (SPHERE, UNIT, "exact"),
+        (SPHERE, UNIT, "stochastic"),
+        (ExactMasked(), jnp.eye(4), "exact"),
+        (ExactUniform(), jnp.eye(3), "exact"),
+        (ExactGaussian(), jnp.eye(3), "exact"),
+    ],
+)
+def test_the_sampler_reproduces_a_known_distribution(method, table, velocity):
+    net = Net(Frame(), {}, table, vocab.Head(jnp.eye(3), jnp.zeros(3)), None)
+    keys, decoding = jax.random.split(jax.random.key(1), COUNT), vocab.Decoding(velocity=velocity)
+    tokens = sampling.integrate(
+        method, net, None, jnp.full((COUNT, 2), FREE), keys, decoding, 256
+    ).tokens
+    counts = np.bincount(3 * tokens[:, 0] + tokens[:, 1], minlength=9)
+    assert_frequencies(counts, 0.995 * JOINT.ravel() + 0.005 / 9, 4)  # Euler steps blur a little.
+
+
+def test_a_given_last_position_yields_the_conditional_distribution():
+    net = Net(Frame(), {}, jnp.eye(4), vocab.Head(jnp.eye(3), jnp.zeros(3)), None)
+    keys, template = (
+        jax.random.split(jax.random.key(1), COUNT),
+        jnp.tile(jnp.array([FREE, 1]), (COUNT, 1)),
+    )
+    tokens = sampling.integrate(
+        ExactMasked(), net, None, template, keys, vocab.Decoding(), 4
+    ).tokens
+    assert_frequencies(np.bincount(tokens[:, 0], minlength=3), JOINT[:, 1] / JOINT[:, 1].sum())

@@ -1,0 +1,289 @@
+"""Whole runs in this process: learning, resuming, fine-tuning and refusals."""
+
+import dataclasses
+import errno
+import json
+import re
+import shutil
+
+import filelock
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from support import (
+    METHODS,
+    REFERENCE,
+    ROOT,
+    assert_same_run,
+    assert_trees_close,
+    flags,
+    logged,
+    reference,
+    snapshot,
+    tiny,
+)
+from tensorboardX.proto import event_pb2
+
+import sflm_jax
+from sflm_jax import UserError, main, methods, storage
+from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_optimizer
+from sflm_jax.training.step import Trainer
+
+LEARNING = {"train__steps": 300, "train__checkpoint_every": 300, "train__log_every": 100}
+LEARNING |= {"optimizer__learning_rate": 0.01, "model__dropout": 0, "data__prompt_rate": 1}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """An unbroken run, which no test may change."""
+    folder = tmp_path_factory.mktemp("whole")
+    sflm_jax.train("text", folder / "run", tiny(folder))
+    return folder / "run"
+
+
+@pytest.fixture
+def run(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "run")
+
+
+def assert_learns_the_cycle(tmp_path, config, **overrides):
+    (tmp_path / "corpus.txt").write_text("abc" * 1000)
+    settings = tiny(tmp_path, data__length=10, **LEARNING, **overrides)
+    sflm_jax.train(config, tmp_path / "run", settings)
+    out = sflm_jax.load(tmp_path / "run").generate(["ab", "b", "cabc"], steps=16, temperature=0)
+    assert out.text == ["abcabcab", "bcabcabc", "cabcabca"]
+
+
+@pytest.mark.parametrize(("name", "backbone"), [*((n, "dit") for n in METHODS), ("sflm", "sarch")])
+def test_each_method_learns_to_continue_a_cycle(tmp_path, name, backbone):
+    assert_learns_the_cycle(tmp_path, "text", method__name=name, model__backbone=backbone)
+    expected = {"ar": {"perplexity"}, "mdlm": {"perplexity_bound"}, "duo": {"perplexity_bound"}}
+    assert {k for k in logged(tmp_path / "run")[-1] if "perplexity" in k} == expected.get(
+        name, set()
+    )
+
+
+def test_the_documented_method_works_from_outside_the_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(methods.METHODS, "gaussian", methods.Method)  # Undone after the test.
+    page = (ROOT / "docs" / "adding-a-method.md").read_text()
+    (tmp_path / "gaussian.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    assert_learns_the_cycle(tmp_path, tmp_path / "gaussian.py", method__gaussian__noise_scale=0.4)
+    assert sflm_jax.load(tmp_path / "run").method.noise_scale == 0.4
+    del methods.METHODS["gaussian"]
+    with pytest.raises(UserError, match="import the module that registers it"):
+        sflm_jax.load(tmp_path / "run")
+
+
+def test_the_logs_have_a_line_for_each_logged_step_and_tensorboard_agrees(whole):
+    lines = logged(whole)
+    assert [line["step"] for line in lines] == [3, 6, 9, 12]
+    assert all(line["tokens_per_second"] > 0 for line in lines) and "validation_loss" in lines[-1]
+    raw, losses = next((whole / "tensorboard").iterdir()).read_bytes(), []
+    while raw:
+        size = int.from_bytes(raw[:8], "little")
+        event, raw = event_pb2.Event.FromString(raw[12 : 12 + size]), raw[16 + size :]
+        losses += [value.simple_value for value in event.summary.value if value.tag == "loss"]
+    assert losses == pytest.approx([line["loss"] for line in lines])
+
+
+def test_sampling_uses_the_ema_and_the_learned_schedule_by_default(whole):
+    lm, raw = sflm_jax.load(whole), sflm_jax.load(whole, ema=False)
+    assert "ema weights of step 12" in repr(lm) and "raw weights" in repr(raw)
+    assert np.abs(lm.net.table - raw.net.table).max() > 0
+    assert np.abs(lm.learned - np.linspace(lm.learned[0], lm.learned[-1], 1000)).max() > 0.01
+
+
+@pytest.mark.parametrize("lost", [["12"], ["12", "8"], []])
+def test_resuming_from_any_checkpoint_ends_bit_for_bit_as_the_unbroken_run(whole, run, lost):
+    for step in lost:
+        shutil.rmtree(run / "checkpoints" / step)
+    log = run / "metrics.jsonl"
+    log.write_bytes(log.read_bytes()[:-20])  # The last line was cut short.
+    sflm_jax.train(workdir=run)
+    assert_same_run(run, whole)
+
+
+def test_raising_the_steps_continues_a_finished_run_even_with_the_data_moved(whole, run, tmp_path):
+    sflm_jax.train("text", run, tiny(tmp_path, train__steps=15))
+    assert [line["step"] for line in logged(run)] == [3, 6, 9, 12, 15]
+    assert logged(run)[:4] == logged(whole)
+
+
+def test_micro_batches_and_remat_do_not_change_the_run(whole, tmp_path):
+    settings = tiny(tmp_path, train__micro_batch_size=2, train__remat=True)
+    sflm_jax.train("text", tmp_path / "run", settings)
+    assert_same_run(tmp_path / "run", whole, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model__width": 64}, r"model.width=64 \(was 32\)"),
+        ({"method__name": "duo"}, r"method_name|method.name='duo'"),
+        ({"train__batch_size": 16}, "train.batch_size=16"),
+        ({"data__tokenizer": "openai-community/gpt2"}, "other data: .*data.tokenizer="),
+        ({"train__steps": 5}, "at step 12, past train.steps=5"),
+    ],
+)
+def test_resuming_as_another_run_is_refused_and_changes_nothing(run, tmp_path, change, message):
+    before = snapshot(run)
+    with pytest.raises(UserError, match=message):
+        sflm_jax.train("text", run, tiny(tmp_path, **change))
+    assert snapshot(run) == before
+
+
+def test_resuming_with_an_edited_corpus_is_refused(run, tmp_path):
+    (tmp_path / "corpus.txt").write_text("something else entirely. " * 72)
+    with pytest.raises(UserError, match="other data"):
+        sflm_jax.train("text", run, tiny(tmp_path))
+
+
+@pytest.mark.parametrize("part", ["about", "optimizer"])
+def test_a_damaged_newest_checkpoint_is_named_and_kept(whole, run, tmp_path, part):
+    for file in (run / "checkpoints" / "12" / part).rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    before = snapshot(run)
+    with pytest.raises(UserError, match=r"checkpoints/12 is damaged.*Move that folder"):
+        sflm_jax.train(workdir=run)
+    assert snapshot(run) == before
+    (run / "checkpoints" / "12").rename(tmp_path / "damaged")
+    sflm_jax.train(workdir=run)
+    assert_same_run(run, whole)
+
+
+def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(whole, run, monkeypatch):
+    async def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    shutil.rmtree(run / "checkpoints" / "12")
+    with monkeypatch.context() as patch:
+        patch.setattr(ocp.StandardCheckpointHandler, "async_save", no_room)
+        with pytest.raises(UserError, match="Cannot write a checkpoint.*No space left"):
+            sflm_jax.train(workdir=run, overrides={"train.keep_checkpoints": 1})
+    assert storage.read_model(run).step == 8
+    sflm_jax.train(workdir=run)
+    assert_same_run(run, whole)
+
+
+def test_a_second_job_in_the_folder_is_refused(run):
+    with filelock.FileLock(run / ".lock"), pytest.raises(UserError, match="Another job"):
+        sflm_jax.train(workdir=run)
+
+
+def test_a_non_finite_step_changes_nothing_but_the_count():
+    lm, theirs = reference("sflm_dit")
+    optimizer = make_optimizer(OptimizerSettings(warmup_steps=0), 10)
+    trainer = Trainer(
+        method=lm.method, network=lm.net.network, optimizer=optimizer, ema_decay=0.9, batch_size=4
+    )
+    step, tokens = jax.jit(trainer.step), np.minimum(theirs["tokens"], 10)
+    # Token 11's embedding overflows, so only a batch that holds it fails.
+    state = trainer.initial_state(0, lm.net.params | {"table": lm.net.table.at[11].set(jnp.inf)})
+    after, metrics = step(
+        state, 0, np.where(tokens == 3, 11, tokens), tokens >= 0, np.zeros(4, bool)
+    )
+    assert not metrics.applied
+    assert_trees_close(after, dataclasses.replace(state, step=1), 0)
+
+
+def test_a_run_whose_loss_stays_non_finite_stops_and_says_where(tmp_path):
+    settings = tiny(
+        tmp_path, optimizer__learning_rate=1e30, optimizer__warmup_steps=0, train__steps=100
+    )
+    with pytest.raises(UserError, match=r"not finite at every step from 2 to 21"):
+        sflm_jax.train("text", tmp_path / "run", settings)
+    for ema in (True, False):
+        stored = storage.read_model(tmp_path / "run", ema=ema)
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves((stored.params, stored.learned)))
+
+
+def test_fine_tuning_takes_the_sources_network_and_starts_from_its_weights(tmp_path):
+    source = REFERENCE / "sflm_arch.ckpt"
+    settings = {
+        "train.init_from": str(source),
+        "train.steps": 1,
+        "train.batch_size": 2,
+        "sample.steps": 2,
+    }
+    settings |= {"data.sudoku.train_puzzles": 4, "data.sudoku.validation_puzzles": 2}
+    lm, theirs = sflm_jax.train("sudoku", tmp_path / "run", settings), reference("sflm_arch")[0]
+    assert lm.spec.model.backbone == "sarch" and lm.codec.length == 180
+    # The warm-up's first rate is 0.
+    assert_trees_close((lm.net.params, lm.learned), (theirs.net.params, theirs.learned), 1e-6)
+    with pytest.raises(UserError, match="trained with other tokens"):
+        sflm_jax.train("text", tmp_path / "other", tiny(tmp_path, train__init_from=str(source)))
+
+
+def test_the_learning_rate_warms_up_holds_and_decays():
+    rate = learning_rate(OptimizerSettings(learning_rate=1, warmup_steps=10, decay_share=0.2), 100)
+    assert [float(rate(step)) for step in (0, 5, 50, 80, 90)] == [0, 0.5, 1, 1, 0.5]
+
+
+def test_sample_eval_and_export_need_only_the_work_folder(run, tmp_path, capsys):
+    assert main.main([f"--workdir={run}", "--mode=sample", "--prompt=the q", "--prompt=fox"]) == 0
+    printed = capsys.readouterr().out
+    assert (
+        printed.strip()
+        == "\n\n".join(sflm_jax.load(run).generate(["the q", "fox"], steps=3).text).strip()
+    )
+
+    assert main.main([f"--workdir={run}", "--mode=export"]) == 0
+    assert main.main([f"--workdir={run}", "--mode=eval", "--config.sample.ema", "False"]) == 0
+    results = {
+        r["weights"]: r for r in (json.loads(p.read_text()) for p in (run / "eval").iterdir())
+    }
+    assert results["ema"]["metrics"]["validation_loss"] == logged(run)[-1]["validation_loss"]
+    assert results["raw"]["metrics"] != results["ema"]["metrics"]
+    assert (results["raw"]["step"], results["raw"]["sample"]["seed"]) == (12, 0)
+
+    export = (run / "export").rename(tmp_path / "export")
+    shutil.rmtree(run)
+    capsys.readouterr()
+    arguments = ["--mode=sample", "--prompt=the q", "--prompt=fox", "--config.sample.steps=3"]
+    assert main.main([f"--model={export}", *arguments]) == 0
+    assert capsys.readouterr().out == printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config.train.step=5"], "no setting train.step. Did you mean train.steps?"),
+        (["--config.steps=5"], "no setting steps. Did you mean"),
+        (["--config.train.steps=many"], "train.steps='many' is not allowed"),
+        (["--config.train.steps=0"], "greater than 0"),
+        (["--config.train.steps"], "needs a value"),
+        (["--config.optimizer.learning_rate=nan"], "finite"),
+        (["--config.model.backbone=mlp"], "'dit' or 'sarch'"),
+        (["--config.model.heads=5"], "multiple of twice model.heads=5"),
+        (["--config.method.name=sedd"], "no method 'sedd'"),
+        (["--config.method.sflm.alpha_min=0.9"], "alpha_min=0.9 must be below"),
+        (["--config.data.path=nowhere.txt"], "no file at nowhere.txt"),
+        (["--config.data.path=None"], "--config.data.path="),
+        (["--config.data.path={folder}/empty.txt"], "holds no text"),
+        (["--config.eval.gsm8k=x.jsonl"], "for the pairs task"),
+        (["--config.mesh.fsdp=3"], "must divide"),
+        (["--config=nothing.py"], "no config nothing.py"),
+        (["--config={folder}/typo.py"], "line 3"),
+        (["--steps=5"], "no flag --steps"),
+        (["--prompt=hello"], "--prompt is for --mode=sample"),
+        (["--mode=sample"], "no model at"),
+        (["--workdir={folder}"], "is not a run but holds metrics.jsonl"),
+        (["--workdir={whole}", "--mode=sample", "--prompt=" + "x" * 16], "has 17 tokens"),
+        (["--workdir={whole}", "--mode=sample", "--config.model.width=64"], "do not fit"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(whole, tmp_path, capsys, arguments, message):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "metrics.jsonl").write_text("someone else's")
+    (tmp_path / "typo.py").write_text(
+        "import sflm_jax\ndef get_config():\n    sflm_jax.default_config().train.step = 1"
+    )
+    command = ["--config=text", f"--workdir={tmp_path / 'run'}", *flags(tiny(tmp_path))]
+    before = snapshot(tmp_path)
+    assert main.main(command + [a.format(folder=tmp_path, whole=whole) for a in arguments]) == 1
+    last = capsys.readouterr().err.strip().rpartition("Error: ")
+    assert message in last[2] and "Traceback" not in last[0]
+    assert snapshot(tmp_path) == before
