@@ -11,12 +11,13 @@ import argparse
 import dataclasses
 import itertools
 import multiprocessing
+import operator
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import pyarrow as pa
@@ -29,47 +30,54 @@ from sflm_jax.data.tokenizer import load_tokenizer
 DOCUMENT_CHARACTERS = 5000  # Long texts are cut to about the length of a web page.
 
 
-def timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # Of all this process's threads.
+
+
+def timed(function: Callable[[], Any]) -> tuple[Cost, Any]:
+    start, cpu_start = time.perf_counter(), time.process_time()
     result = function()
-    return time.perf_counter() - start, result
+    return Cost(time.perf_counter() - start, time.process_time() - cpu_start), result
 
 
-def measure(settings: data.DataSettings) -> tuple[float, float, float]:
-    """Seconds to prepare, peak megabytes, and milliseconds for a batch of 64."""
+def speed(megabytes: float, cost: Cost) -> str:
+    cpu_seconds = 100 * cost.cpu_seconds / megabytes
+    return f"{megabytes / cost.seconds:.0f} MB/s, {cpu_seconds:.2f} CPU s per 100 MB"
+
+
+def measure(settings: data.DataSettings) -> tuple[Cost, float, float]:
+    """The cost of preparing, peak megabytes, and milliseconds for a batch of 64."""
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(1) as pool:
         settings = dataclasses.replace(settings, cache_dir=cache)
         job, peak = pool.submit(timed, lambda: data.prepare(settings)), 0
         while wait([job], timeout=0.02).not_done:
             peak = max(peak, psutil.Process().memory_info().rss)
-        seconds, prepared = job.result()
-        seconds -= timed(lambda: data.prepare(settings))[0]  # Loading the tokenizer is no work.
+        total, prepared = job.result()
+        loading = timed(lambda: data.prepare(settings))[0]  # Loading the tokenizer is no work.
         batches = data.train_batches(prepared, batch_size=64, seed=0, start=0)
         next(batches)
         return (
-            seconds,
+            Cost(*map(operator.sub, total, loading)),
             peak / 1e6,
-            timed(lambda: sum(1 for _ in itertools.islice(batches, 1000)))[0],
+            timed(lambda: sum(1 for _ in itertools.islice(batches, 1000)))[0].seconds,
         )
 
 
 def report(label: str, settings: data.DataSettings, megabytes: float | None = None) -> None:
     # A process of its own, so that its memory is that of preparing alone.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        seconds, peak, batch = pool.submit(measure, settings).result()
-    rate = f", {megabytes / seconds:.0f} MB/s" if megabytes else ""
-    print(f"{label}: {seconds:.1f} s{rate}, peak {peak:.0f} MB, {batch:.2f} ms a batch", flush=True)
+        cost, peak, batch = pool.submit(measure, settings).result()
+    took = f"{cost.seconds:.1f} s" + (f", {speed(megabytes, cost)}" if megabytes else "")
+    print(f"{label}: {took}, peak {peak:.0f} MB, {batch:.2f} ms a batch", flush=True)
 
 
-def report_tokenizer(name: str, texts: list[str]) -> None:
+def report_tokenizer(label: str, name: str, texts: list[str], use: Callable[[Any], Any]) -> None:
+    """A new tokenizer's speed on texts in memory, calling `use` on each encoding."""
     compiled = tokenizers.Tokenizer.from_str(load_tokenizer(name).json).compile()
-    megabytes = sum(map(len, texts)) / 1e6
     blocks = [texts[i : i + 2000] for i in range(0, len(texts), 2000)]
-    for label, use in [("alone", len), ("with its ids read", lambda encoding: len(encoding.ids))]:
-        start = time.perf_counter()
-        for block in blocks:
-            sum(map(use, compiled.encode_batch(block)))
-        print(f"encode_batch {label}: {megabytes / (time.perf_counter() - start):.0f} MB/s")
+    cost, _ = timed(lambda: sum(len(list(map(use, compiled.encode_batch(b)))) for b in blocks))
+    print(f"encode_batch {label}: {speed(sum(map(len, texts)) / 1e6, cost)}")
 
 
 def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
@@ -100,7 +108,9 @@ def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
                     task=task, path=str(name), tokenizer=tokenizer, length=length
                 )
                 report(f"{once * repeats:.0f} MB of {name.suffix}", settings, once * repeats)
-    report_tokenizer(tokenizer, texts * repeats)
+    report_tokenizer("alone", tokenizer, texts * repeats, len)
+    report_tokenizer("alone, on text that is not repeated", tokenizer, texts, len)
+    report_tokenizer("with its ids read as lists", tokenizer, texts * repeats, lambda e: len(e.ids))
 
 
 def sudoku() -> None:

@@ -1,6 +1,5 @@
 """Text to ids and back for each task: all that a trained model needs to know of its data."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,9 @@ import numpy as np
 from sflm_jax.data.puzzles import parse_puzzle
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.sudoku import to_array
-from sflm_jax.data.tokenizer import Tokenizer, load_tokenizer
+from sflm_jax.data.tokenizer import Ids, Tokenizer, load_tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.tokens import FREE, Vocabulary
-
-Ids = Sequence[int] | np.ndarray
 
 
 class TextCodec:

@@ -31,7 +31,7 @@ class Position(NamedTuple):
 
 
 def write_text(
-    shard: Shard, *, sources: list[Source], codec: TextCodec, settings: DataSettings
+    codec: TextCodec, settings: DataSettings, sources: list[Source], shard: Shard
 ) -> None:
     """Writes `tokens`, every document with an EOS after it, and `ends`, where each one ends."""
     tokenizer, columns = codec.tokenizer, [settings.text_column]
@@ -50,7 +50,7 @@ def write_text(
 
 
 def write_pairs(
-    shard: Shard, *, sources: list[Source], codec: PairsCodec, settings: DataSettings
+    codec: PairsCodec, settings: DataSettings, sources: list[Source], shard: Shard
 ) -> None:
     """Writes each split's `tokens`, prompts and answers in turn, and `ends`, where each ends."""
     tokenizer, columns = codec.tokenizer, [settings.prompt_column, settings.answer_column]
@@ -58,19 +58,15 @@ def write_pairs(
     blocks = _read_blocks(sources, columns, settings.max_documents, Position(**shard.progress))
     stripped = (([text.strip() for text in texts], position) for texts, position in blocks)
     for texts, ids in _tokenised(shard, tokenizer, stripped, len(sources)):
-        splits: dict[str, list[np.ndarray]] = {"train": [], "validation": []}
-        for text, prompt, answer in zip(texts[::2], ids[::2], ids[1::2], strict=True):
-            if len(prompt) + len(answer) <= room:
-                # A hash of the prompt sends all its repeats the same way, with nothing to remember.
-                lot = zlib.crc32(text.encode(), settings.seed) / 2**32
-                splits["train" if lot >= settings.validation_share else "validation"] += (
-                    prompt,
-                    answer,
-                )
-        for split, parts in splits.items():
-            ends = np.cumsum([len(part) for part in parts], dtype="<i8")
-            shard.append(f"{split}.ends", ends + shard.count(f"{split}.tokens"))
-            shard.append(f"{split}.tokens", tokenizer.pack(parts))
+        lengths = np.fromiter(map(len, ids), "<i8")
+        fits = lengths[::2] + lengths[1::2] <= room
+        # A hash of the prompt sends all its repeats the same way, with nothing to remember.
+        lots = np.array([zlib.crc32(prompt.encode(), settings.seed) for prompt in texts[::2]])
+        held_out = lots / 2**32 < settings.validation_share
+        for split, chosen in [("train", ~held_out), ("validation", held_out)]:
+            kept = np.repeat(chosen & fits, 2)
+            shard.append(f"{split}.ends", lengths[kept].cumsum() + shard.count(f"{split}.tokens"))
+            shard.append(f"{split}.tokens", tokenizer.pack(list(itertools.compress(ids, kept))))
 
 
 def _tokenised(

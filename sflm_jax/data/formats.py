@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gzip
 import io
+import itertools
 import json
 import os
 import re
@@ -166,10 +167,15 @@ def _read_parquet(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
             # Buffered reads keep memory flat even when the file is one huge row group.
             file = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
             select(dict.fromkeys(file.schema_arrow.names), columns, str(path))
-            batches = file.iter_batches(256, columns=list(set(columns)), use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield select(row, columns, f"{path}, row {number}")
+            first = 1
+            for batch in file.iter_batches(256, columns=list(set(columns)), use_threads=False):
+                texts = [batch[column].to_pylist() for column in columns]
+                if set(map(type, itertools.chain(*texts))) == {str}:  # Nothing to check or mend.
+                    yield from zip(*texts, strict=True)
+                else:
+                    for number, row in enumerate(batch.to_pylist(), first):
+                        yield select(row, columns, f"{path}, row {number}")
+                first += len(batch)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(
                 f"Cannot read {path} as Parquet ({error}). Get a whole copy."

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from sflm_jax.data import corpus, generator
 from sflm_jax.data.codecs import Codec, PairsCodec, SudokuCodec, TextCodec, make_codec
@@ -55,13 +57,8 @@ def prepare(settings: DataSettings) -> PreparedData:
 
 
 def _prepare_text(settings: DataSettings, codec: TextCodec) -> tuple[Shard, Split, Split]:
-    sources = _sources(settings)
-    recipe = [
-        [source.identity for source in sources],
-        [codec.tokenizer.json, settings.text_column, settings.max_documents],
-    ]
-    write = functools.partial(corpus.write_text, sources=sources, codec=codec, settings=settings)
-    shard = cached(_cache(settings), "text", recipe, write)
+    recipe = [[codec.tokenizer.json, settings.text_column, settings.max_documents]]
+    shard = _corpus_shard(settings, recipe, functools.partial(corpus.write_text, codec, settings))
     tokens, ends, width = shard["tokens"], shard["ends"], codec.length - 2
     if not len(tokens):
         raise UserError(f"{settings.path} holds no text. Point data.path at files that do.")
@@ -79,14 +76,11 @@ def _prepare_text(settings: DataSettings, codec: TextCodec) -> tuple[Shard, Spli
 
 
 def _prepare_pairs(settings: DataSettings, codec: PairsCodec) -> tuple[Shard, Split, Split]:
-    sources = _sources(settings)
-    recipe = [
-        [source.identity for source in sources],
+    recipe: list[Any] = [
         [codec.to_dict(), settings.prompt_column, settings.answer_column, settings.max_documents],
         [settings.validation_share, settings.seed],
     ]
-    write = functools.partial(corpus.write_pairs, sources=sources, codec=codec, settings=settings)
-    shard = cached(_cache(settings), "pairs", recipe, write)
+    shard = _corpus_shard(settings, recipe, functools.partial(corpus.write_pairs, codec, settings))
     train, validation = (
         PairsSplit(codec, shard[f"{name}.tokens"], shard[f"{name}.ends"])
         for name in ("train", "validation")
@@ -122,10 +116,14 @@ def _prepare_sudoku(settings: DataSettings, codec: SudokuCodec) -> tuple[Shard, 
     return shard, SudokuSplit(codec, grids[:cut]), SudokuSplit(codec, grids[cut:])
 
 
-def _sources(settings: DataSettings) -> list[Source]:
+def _corpus_shard(
+    settings: DataSettings, recipe: list[Any], write: Callable[[list[Source], Shard], None]
+) -> Shard:
     if not settings.path:
         raise UserError("There is no data to read. Name it with --config.data.path=FILE_OR_FOLDER.")
-    return find_sources(settings.path)
+    sources = find_sources(settings.path)
+    recipe = [[source.identity for source in sources], *recipe]
+    return cached(_cache(settings), settings.task, recipe, functools.partial(write, sources))
 
 
 def _cache(settings: DataSettings) -> Path:

@@ -99,17 +99,14 @@ def cached(cache: Path, task: str, recipe: Any, build: Callable[[Shard], None]) 
         directory.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(directory / "lock")
         try:
-            lock.acquire(timeout=0)
+            held = lock.acquire(timeout=0)
         except filelock.Timeout:
             logging.getLogger(__name__).warning("Waiting for another job to prepare %s", directory)
-            lock.acquire()
-        try:
-            with contextlib.closing(Shard(directory)) as shard:
-                if not shard.complete:
-                    build(shard)
-                    shard.commit(complete=True)
-        finally:
-            lock.release()
+            held = lock.acquire()
+        with held, contextlib.closing(Shard(directory)) as shard:
+            if not shard.complete:
+                build(shard)
+                shard.commit(complete=True)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         raise UserError(

@@ -12,6 +12,8 @@ from sflm_jax.data import hub
 from sflm_jax.data.formats import open_text
 from sflm_jax.errors import UserError
 
+Ids = Sequence[int] | np.ndarray
+
 _PAD = "[PAD]"
 # A tokenizer.json does not say which token ends a document, so it is found by its spelling.
 _BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -50,7 +52,7 @@ class Tokenizer:
         dtype = "<u2" if self.size <= 2**16 else "<u4"
         return np.concatenate(parts or [np.empty(0)], dtype=dtype, casting="unsafe")
 
-    def decode(self, ids: Sequence[int] | np.ndarray, *, special: bool, boundary: str) -> str:
+    def decode(self, ids: Ids, *, special: bool, boundary: str) -> str:
         """Unless `special`, drops special tokens and joins the documents with `boundary`."""
         known = [token for token in np.asarray(ids).tolist() if 0 <= token < self.size]
         if special:

@@ -167,6 +167,17 @@ def test_a_bad_file_is_named_with_its_fault(prepare, tmp_path, name, content, me
     assert name in str(raised.value)
 
 
+def test_a_parquet_column_may_hold_bytes_and_its_bad_row_is_named(tmp_path):
+    texts = [b"ok"] * 300 + [b"\xff"]
+    pq.write_table(pa.table({"text": texts, "id": range(301)}), path := tmp_path / "a.parquet")
+    records = data.read_records(path, ["text"])
+    assert [next(records) for _ in range(300)] == [("ok",)] * 300
+    with pytest.raises(UserError, match=r"row 301: 'text' is b'.xff'"):
+        next(records)
+    with pytest.raises(UserError, match="row 1: 'id' is 0"):
+        list(data.read_records(path, ["id"]))
+
+
 def test_bad_settings_are_explained(prepare, docs, pairs, tmp_path):
     for path, options, message in [
         ("", {}, "config.data.path"),
