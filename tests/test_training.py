@@ -32,6 +32,7 @@ from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_o
 from sflm_jax.training.step import Trainer
 
 LEARNING = {"train__steps": 300, "train__checkpoint_every": 300, "train__log_every": 100}
+LEARNING |= {"model__learned_positions": True}
 LEARNING |= {"optimizer__learning_rate": 0.01, "model__dropout": 0, "data__prompt_rate": 1}
 
 
@@ -48,17 +49,18 @@ def run(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "run")
 
 
-def assert_learns_the_cycle(tmp_path, config, **overrides):
-    (tmp_path / "corpus.txt").write_text("abc" * 1000)
-    settings = tiny(tmp_path, data__length=10, **LEARNING, **overrides)
-    sflm_jax.train(config, tmp_path / "run", settings)
-    out = sflm_jax.load(tmp_path / "run").generate(["ab", "b", "cabc"], steps=16, temperature=0)
-    assert out.text == ["abcabcab", "bcabcabc", "cabcabca"]
+def assert_learns_two_words(tmp_path, config, **overrides):
+    """Each example is one of the words, so a letter follows from its place and the prompt."""
+    words, corpus = ["abcdefg", "ABCDEFG"], tmp_path / "words.jsonl"
+    corpus.write_text("".join(json.dumps({"text": word}) + "\n" for word in words * 50))
+    settings = tiny(tmp_path, data__path=str(corpus), data__length=10, **LEARNING, **overrides)
+    lm = sflm_jax.train(config, tmp_path / "run", settings)
+    assert lm.generate(["ab", "ABC"], steps=8, temperature=0).text == words
 
 
 @pytest.mark.parametrize(("name", "backbone"), [*((n, "dit") for n in METHODS), ("sflm", "sarch")])
-def test_each_method_learns_to_continue_a_cycle(tmp_path, name, backbone):
-    assert_learns_the_cycle(tmp_path, "text", method__name=name, model__backbone=backbone)
+def test_each_method_learns_to_finish_a_word(tmp_path, name, backbone):
+    assert_learns_two_words(tmp_path, "text", method__name=name, model__backbone=backbone)
     expected = {"ar": {"perplexity"}, "mdlm": {"perplexity_bound"}, "duo": {"perplexity_bound"}}
     assert {k for k in logged(tmp_path / "run")[-1] if "perplexity" in k} == expected.get(
         name, set()
@@ -69,7 +71,7 @@ def test_the_documented_method_works_from_outside_the_package(tmp_path, monkeypa
     monkeypatch.setitem(methods.METHODS, "gaussian", methods.Method)  # Undone after the test.
     page = (ROOT / "docs" / "adding-a-method.md").read_text()
     (tmp_path / "gaussian.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    assert_learns_the_cycle(tmp_path, tmp_path / "gaussian.py", method__gaussian__noise_scale=0.4)
+    assert_learns_two_words(tmp_path, tmp_path / "gaussian.py", method__gaussian__noise_scale=0.4)
     assert sflm_jax.load(tmp_path / "run").method.noise_scale == 0.4
     del methods.METHODS["gaussian"]
     with pytest.raises(UserError, match="import the module that registers it"):
