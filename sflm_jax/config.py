@@ -5,7 +5,7 @@ import pathlib
 import runpy
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_collections
 from flax import traverse_util
@@ -15,7 +15,7 @@ from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
 from sflm_jax.training.settings import Settings
 
-Config = paths.PathLike | ml_collections.ConfigDict
+Config: TypeAlias = paths.PathLike | ml_collections.ConfigDict
 """A config file, the name of one that ships with the package, or what `get_config` returns."""
 
 _PACKAGE = pathlib.Path(__file__).parent

@@ -69,7 +69,8 @@ class LanguageModel:
     def __repr__(self) -> str:
         return (
             f"LanguageModel({self.spec.method_name}, {self.spec.model.backbone}, "
-            f"{self.spec.network.size():,} parameters, {self.weights} weights of step {self.step:,})"
+            f"{self.spec.network.size():,} parameters, "
+            f"{self.weights} weights of step {self.step:,})"
         )
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
@@ -121,7 +122,7 @@ class LanguageModel:
             initial = self._checked(initial, "initial", rows.shape)
         learned = self.learned if options.schedule == "learned" else None
         decoding, seed, filled = options.decoding(), np.uint32(options.seed), np.empty_like(rows)
-        for index, _ in self.batches(*rows.shape, options.batch_size):
+        for index, _ in self.batches(len(rows), rows.shape[1], options.batch_size):
             batch = (index, rows[index], None if initial is None else initial[index])
             with self.computing():
                 places, template, first = sharding.put_batch(batch, self.mesh)

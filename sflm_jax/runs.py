@@ -48,12 +48,12 @@ class Job:
 
     def settings(self) -> Settings:
         """To train: those of the config, or else of the run in the work folder."""
-        if self.config is not None:
-            values = configs.read_config(self.config)
-        elif (values := folder.saved_settings(self.folder)) is None:
+        named = self.config
+        values = folder.saved_settings(self.folder) if named is None else configs.read_config(named)
+        if values is None:
             raise UserError(f"{self.folder} holds no run to resume. Name a --config.")
         settings = configs.resolve(values, self.overrides)
-        if not settings.train.init_from or self.config is None:
+        if not settings.train.init_from or named is None:
             return settings
         # To fine-tune, the method and the network are the source's, unless a flag says otherwise.
         source = storage.read_model(settings.train.init_from).spec.to_dict()

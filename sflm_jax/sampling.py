@@ -31,6 +31,7 @@ def integrate(
 ) -> Integrated:
     """Fills the FREE positions of `template` in `steps` network calls, from noise or `initial`."""
     batch, length = template.shape
+    net = method.for_sampling(net)
     alphas = method.alpha(net.network, learned, method.sampling_times(steps, length))
     calls = len(alphas) - 1
     start_keys, step_keys = randomness.split(keys)

@@ -156,7 +156,7 @@ def test_ar_greedy_tokens_with_the_cache():
             lm.net, lm.net.table[out.tokens[:, position, None]], cache
         )
         hidden.append(last)
-    log_p = jax.nn.log_softmax(lm.method.head(lm.net)(jnp.hstack(hidden[8:])))
+    log_p = jax.nn.log_softmax(lm.net.head(jnp.hstack(hidden[8:])))[..., :12]
     assert_trees_close(log_p, theirs["step/logprobs"][..., :12], 1e-4)
 
 
@@ -186,7 +186,7 @@ def test_candi_step(monkeypatch):
     assert_trees_close(candi.noise_scale(12, theirs["step/t"]), theirs["step/sigmas"], 1e-4)
 
     def their_draw(self, net, hidden, *_):
-        log_p = jax.nn.log_softmax(self.head(net)(hidden))
+        log_p = jax.nn.log_softmax(net.head(hidden))[..., :12]
         assert_trees_close(log_p[~revealed], theirs["step/logprobs"][~revealed], 1e-4)
         return theirs["step/x0"]
 

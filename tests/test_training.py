@@ -163,7 +163,7 @@ def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(whole, run, monkeyp
     shutil.rmtree(run / "checkpoints" / "12")
     with monkeypatch.context() as patch:
         patch.setattr(ocp.StandardCheckpointHandler, "async_save", no_room)
-        with pytest.raises(UserError, match="Cannot write a checkpoint.*No space left"):
+        with pytest.raises(UserError, match=r"Cannot write a checkpoint.*No space left"):
             sflm_jax.train(workdir=run, overrides={"train.keep_checkpoints": 1})
     assert storage.read_model(run).step == 8
     sflm_jax.train(workdir=run)

@@ -114,7 +114,7 @@ def save_result(
         "step": lm.step,
         "weights": lm.weights,
         "precision": lm.spec.model.dtype.name,
-        "draws": "two-stage Gumbel race, float32 logits, 64 random bits",
+        "draws": "nested Gumbel races, float32 logits, 64 random bits",
         **context,
     }
     identity = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:8]

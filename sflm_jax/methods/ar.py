@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from sflm_jax import vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, rows_with_mask
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, with_mask_row
 from sflm_jax.nets import Net, Wiring
 from sflm_jax.nets.attention import Cache
 from sflm_jax.randomness import Keys
@@ -28,13 +28,10 @@ class AR(Method):
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
         # The mask row is never used; it keeps the table the shape of the authors'.
-        return Wiring(rows=rows_with_mask(vocabulary), causal=True, conditioned=False)
+        return dataclasses.replace(with_mask_row(vocabulary), causal=True, conditioned=False)
 
     def denoise(self, net: Net, noisy: Tokens, alpha: Alpha) -> Vectors:
         return net(net.table[noisy], None)
-
-    def head(self, net: Net) -> vocab.Head:
-        return net.head.first(len(net.table) - 1)
 
     def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Tokens:
         return tokens

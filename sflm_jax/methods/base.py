@@ -26,7 +26,7 @@ class Step(NamedTuple):
     decoding: vocab.Decoding
     alpha: Alpha
     next_alpha: Alpha
-    count: int  # How many calls there are in all.
+    calls: int  # How many calls there are in all.
 
     @property
     def free(self) -> Mask:
@@ -52,10 +52,6 @@ class Method:
         """The hidden states for a noisy input."""
         return net(net.table[noisy], -jnp.log(alpha))
 
-    def head(self, net: Net) -> vocab.Head:
-        """The head over the ids that may be predicted."""
-        return net.head
-
     def encode(self, net: Net, noisy: Array, alpha: Alpha) -> Noisy:
         """Turns a noisy input, as the method's paper writes it, into the state kept here."""
         return noisy
@@ -65,7 +61,9 @@ class Method:
         return ()
 
     def logits(self, net: Net, noisy: Array, alpha: Alpha) -> Float[Array, "b l v"]:
-        return net.head(self.denoise(net, self.encode(net, noisy, alpha), alpha))
+        """The backbone's raw output, with a column for every row of the table."""
+        kernel, bias = net.network.head_weights(net.params)
+        return self.denoise(net, self.encode(net, noisy, alpha), alpha) @ kernel + bias
 
     # Noise levels. `learned` is the adaptive schedule's table, if there is one.
 
@@ -93,7 +91,7 @@ class Method:
 
     def loss(self, net: Net, noisy: Noisy, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         hidden = self.denoise(net, noisy, alpha)
-        return vocab.sum_losses(vocab.cross_entropy, self.head(net), hidden, mask, tokens)
+        return vocab.sum_losses(vocab.cross_entropy, net.head, hidden, mask, tokens)
 
     def example_losses(
         self,
@@ -113,6 +111,10 @@ class Method:
 
     # Sampling: start, then step at every time but the last two, then finish.
 
+    def for_sampling(self, net: Net) -> Net:
+        """Work on the weights that is done once for all steps."""
+        return dataclasses.replace(net, head=net.head.for_sampling())
+
     def start(self, net: Net, step: Step) -> Noisy:
         raise NotImplementedError
 
@@ -129,15 +131,15 @@ class Method:
     def likeliest(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
         """The model's best guess at each free position."""
         hidden = self.denoise(net, noisy, step.alpha)
-        return vocab.map_logits(vocab.argmax, self.head(net), hidden, step.free)
+        return vocab.map_logits(vocab.argmax, net.head, hidden, step.free)
 
     def draw(self, net: Net, hidden: Vectors, active: Mask, keys: Keys, step: Step) -> Tokens:
         """A token from the model's prediction at each active position."""
         keys = randomness.position_keys(keys, active.shape[1])
-        head = self.head(net)
-        return vocab.map_logits(vocab.pick, head, hidden, active, keys, shared=(step.decoding,))
+        return vocab.map_logits(vocab.pick, net.head, hidden, active, keys, shared=(step.decoding,))
 
 
-def rows_with_mask(vocabulary: Vocabulary) -> int:
-    """The size of a table whose last row is a mask token. An id that no data holds can serve."""
-    return vocabulary.size + (not vocabulary.last_is_spare)
+def with_mask_row(vocabulary: Vocabulary) -> Wiring:
+    """A table whose last row is a mask token, never predicted. An unused id can serve."""
+    mask_id = vocabulary.size - vocabulary.last_is_spare
+    return Wiring(rows=mask_id + 1, outputs=mask_id)

@@ -51,13 +51,10 @@ class CANDI(Method):
     dense_noise: bool = False  # Draws a number for every id, as published; see `project_noise`.
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
-        return Wiring(rows=vocabulary.size + 1)
+        return Wiring(rows=vocabulary.size + 1, outputs=vocabulary.size)
 
     def noisy_shape(self, network: Network) -> tuple[int, ...]:
         return (network.vocabulary.size,)
-
-    def head(self, net: Net) -> vocab.Head:
-        return net.head.first(net.vocabulary.size)
 
     def encode(self, net: Net, noisy: Float[Array, "b l v"], alpha: Alpha) -> Hybrid:
         """The positions whose vector is exactly one-hot are the revealed ones."""
@@ -89,7 +86,7 @@ class CANDI(Method):
 
     def loss(self, net: Net, noisy: Hybrid, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         hidden = self.denoise(net, noisy, alpha)
-        return masked_loss(self.head(net), hidden, tokens, mask & ~noisy.revealed, alpha)
+        return masked_loss(net.head, hidden, tokens, mask & ~noisy.revealed, alpha)
 
     def start(self, net: Net, step: Step) -> Hybrid:
         scale = _sampling_scale(net, step.alpha)
@@ -108,7 +105,7 @@ class CANDI(Method):
         hidden = self.denoise(net, noisy._replace(scale=next_scale), step.alpha)
         drawn = self.draw(net, hidden, ~noisy.revealed, token_keys, step)
         pull = ((scale - next_scale) / next_scale**2)[:, None, None]
-        chance = (1 - 1e-5) / step.count * 0.999 / (1 - step.alpha)
+        chance = (1 - 1e-5) / step.calls * 0.999 / (1 - step.alpha)
         return Hybrid(
             jnp.where(noisy.revealed, noisy.tokens, drawn),
             noisy.revealed | (randomness.uniform(reveal_keys, drawn.shape[1]) < chance[:, None]),

@@ -87,9 +87,10 @@ class FLM(Method):
         """z <- z + (p - z) (alpha' - alpha) / (1 - alpha)."""
 
         def mean(decoding: vocab.Decoding, table: Array, logits: Array, keys: Array) -> Array:
-            logits = soft_cap(logits / decoding.temperature, self.logit_cap)  # In this order.
-            untempered = dataclasses.replace(decoding, temperature=1.0)
-            return vocab.mean_embedding(untempered, table, logits, keys)
+            if self.logit_cap:  # It comes after the temperature, and must not revive absent ids.
+                capped = soft_cap(logits, self.logit_cap * decoding.temperature)
+                logits = jnp.where(logits > vocab.IMPOSSIBLE / 2, capped, logits)
+            return vocab.mean_embedding(decoding, table, logits, keys)
 
         hidden = self.denoise(net, noisy, step.alpha)
         keys = randomness.position_keys(step.keys, noisy.shape[1])

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 
 from sflm_jax import randomness, vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, rows_with_mask
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, with_mask_row
 from sflm_jax.nets import Net, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import Vocabulary
@@ -29,13 +29,10 @@ class MDLM(Method):
     perplexity_key: ClassVar[str | None] = "perplexity_bound"
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
-        return Wiring(rows=rows_with_mask(vocabulary))
+        return with_mask_row(vocabulary)
 
     def denoise(self, net: Net, noisy: Tokens, alpha: Alpha) -> Vectors:
         return net(net.table[noisy], jnp.zeros_like(alpha))  # The masks show the noise level.
-
-    def head(self, net: Net) -> vocab.Head:
-        return net.head.first(_mask_id(net))
 
     def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Tokens:
         hide = randomness.uniform(keys, tokens.shape[1]) < 1 - alpha[:, None]
@@ -43,7 +40,7 @@ class MDLM(Method):
 
     def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         hidden = self.denoise(net, noisy, alpha)
-        return masked_loss(self.head(net), hidden, tokens, mask & (noisy == _mask_id(net)), alpha)
+        return masked_loss(net.head, hidden, tokens, mask & (noisy == _mask_id(net)), alpha)
 
     def start(self, net: Net, step: Step) -> Tokens:
         return jnp.full_like(step.template, _mask_id(net))

@@ -67,17 +67,20 @@ class SFLM(Method):
         clean = sphere.normalize(net.table[tokens])
         return jnp.where(mask[..., None], sphere.slerp(noise, clean, alpha), clean)
 
+    def for_sampling(self, net: Net) -> Net:
+        return dataclasses.replace(super().for_sampling(net), table=sphere.normalize(net.table))
+
     def start(self, net: Net, step: Step) -> Vectors:
         return self._noise(net, step.keys, step.template)
 
     def clamp(self, net: Net, noisy: Vectors, template: Tokens) -> Vectors:
-        return jnp.where(template[..., None] == FREE, noisy, sphere.normalize(net.table[template]))
+        return jnp.where(template[..., None] == FREE, noisy, net.table[template])
 
     def step(self, net: Net, noisy: Vectors, step: Step) -> Vectors:
         """One Euler step along the geodesic: z <- exp_z(v (alpha' - alpha) / (1 - alpha))."""
         hidden = self.denoise(net, noisy, step.alpha)
         keys = randomness.position_keys(step.keys, noisy.shape[1])
-        shared = (step.decoding, sphere.normalize(net.table).astype(net.head.kernel.dtype))
+        shared = (step.decoding, net.table.astype(net.head.kernel.dtype))
         v = vocab.map_logits(
             vocab.velocity, net.head, hidden, step.free, noisy, keys, shared=shared
         )

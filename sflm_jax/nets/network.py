@@ -15,7 +15,7 @@ from sflm_jax.nets.layers import Block, Context, Hidden, NoiseEmbedding, fan_in_
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import Vocabulary
-from sflm_jax.vocab import Head
+from sflm_jax.vocab import IMPOSSIBLE, Head
 
 Params = dict[str, Any]
 
@@ -66,7 +66,7 @@ class Network(nn.Module):
             first = 0 if cache is None else cache.position
             h = h + jax.lax.dynamic_slice_in_dim(positions, first, h.shape[1])
         condition = None
-        if self.wiring.conditioned:
+        if self.wiring.conditioned and level is not None:
             condition = NoiseEmbedding(self.settings.condition_width, name="noise")(level)
         return self.transform(h.astype(jnp.float32), cache, Context(condition, dropout_keys))
 
@@ -115,6 +115,8 @@ class Net:
     @classmethod
     def bind(cls, network: Network, params: Params, dropout_keys: Keys | None = None) -> Self:
         kernel, bias = network.head_weights(params)
+        if outputs := network.wiring.outputs:
+            bias = bias.at[outputs:].set(IMPOSSIBLE)
         head = Head(kernel.astype(network.settings.dtype), bias)
         return cls(network, params, params["table"], head, dropout_keys)
 
@@ -132,7 +134,6 @@ class Net:
 
     def extend(self, inputs: Hidden, cache: Cache) -> tuple[Hidden, Cache]:
         """Runs a causal network on the positions that follow those in the cache."""
-        hidden, filled = self.network.apply({"params": self.params}, inputs, None, None, cache)
-        return hidden, cache._replace(
-            keys=filled.keys, values=filled.values, position=cache.position + inputs.shape[1]
-        )
+        result: Any = self.network.apply({"params": self.params}, inputs, None, None, cache)
+        hidden, filled = result
+        return hidden, filled._replace(position=cache.position + inputs.shape[1])

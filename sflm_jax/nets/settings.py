@@ -38,7 +38,8 @@ class ModelSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Wiring:
-    rows: int  # Of the embedding table, and outputs of the head.
+    rows: int  # Of the embedding table, and columns of the head.
+    outputs: int | None = None  # Only this many first ids can be predicted; None is all.
     causal: bool = False
     conditioned: bool = True  # Whether the network is told the noise level.
     attention_cap: float | None = None

@@ -11,7 +11,7 @@ from sflm_jax.storage.spec import ModelSpec, StoredModel
 
 
 def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
-    """Opens a run, one of its checkpoints, an export, an authors' .ckpt, or one of them on the hub."""
+    """Opens a run, one of its checkpoints, an export or an authors' .ckpt, also from hf://."""
     name = os.fspath(source)
     path = _download(name) if name.startswith("hf://") else paths.resolve(name)
     if not path.exists():

@@ -3,6 +3,7 @@
 import json
 import uuid
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from etils import epath
@@ -78,7 +79,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
     return StoredModel(
         spec=spec,
         params=traverse_util.unflatten_dict(arrays, "."),
-        learned=None if learned is None else np.array(learned, np.float32),
+        learned=None if learned is None else jnp.array(learned),
         weights="ema" if ema else "raw",
         step=step,
     )

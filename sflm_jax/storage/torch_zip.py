@@ -25,6 +25,7 @@ _DTYPES = {
 
 # What Lightning keeps beside the weights. Each becomes an inert `Record`.
 _RECORD_PACKAGES = ("omegaconf", "tokenizers", "transformers")
+_TYPES = "dict list tuple set frozenset long int float bool str unicode bytes"
 _RECORD_NAMES = {
     "dataloader.SudokuTokenizer",
     "typing.Any",
@@ -34,18 +35,8 @@ _RECORD_NAMES = {
     "numpy.dtype",
     "numpy.ndarray",
     *(f"numpy.{c}.multiarray.{n}" for c in ("core", "_core") for n in ("scalar", "_reconstruct")),
-    *(
-        f"{module}.{name}"
-        for module in ("__builtin__", "builtins")
-        for name in "dict list tuple set frozenset long int float bool str unicode bytes".split()
-    ),
-    *(
-        f"{package}.{name}.AttributeDict"
-        for package, name in [
-            ("lightning.fabric", "utilities.data"),
-            ("lightning_fabric", "utilities.data"),
-        ]
-    ),
+    *(f"{module}.{name}" for module in ("__builtin__", "builtins") for name in _TYPES.split()),
+    "lightning.fabric.utilities.data.AttributeDict",
 }
 
 

@@ -141,10 +141,10 @@ class Run:
             self._skipped_in_a_row += 1
         if self._skipped_in_a_row == min(MAX_SKIPPED, self.settings.train.steps):
             raise UserError(
-                f"The {'gradient' if np.isfinite(metrics.loss) else 'loss'} was not finite at every "
-                f"step from {self.done - self._skipped_in_a_row + 1} to {self.done}. None of them "
-                "changed the weights. Start again with a lower optimizer.learning_rate, or resume "
-                "with --config.model.precision=float32."
+                f"The {'gradient' if np.isfinite(metrics.loss) else 'loss'} was not finite at "
+                f"every step from {self.done - self._skipped_in_a_row + 1} to {self.done}. None of "
+                "them changed the weights. Start again with a lower optimizer.learning_rate, or "
+                "resume with --config.model.precision=float32."
             )
         speed = self._tokens_per_step * window.steps / window.seconds
         self._bar.set_postfix_str(f"loss {metrics.loss:.4f}, {speed:,.0f} tokens/s", refresh=False)

@@ -30,11 +30,12 @@ def preview(settings: Settings, count: int, platform: str, gibibytes: float) -> 
     network, train = plan.trainer.network, settings.train
     step_flops = flops_per_token(network) * network.length * train.batch_size
     verdict = "fits in" if state + activations <= gibibytes else "DOES NOT FIT in"
+    examples, parts = plan.micro_batch_size, plan.trainer.micro_batches
     lines = [
         f"parameters     {network.size():,}",
         f"FLOPs          {step_flops:.2e} a step, {step_flops * train.steps:.2e} in all",
         f"mesh           {', '.join(f'{name}={n}' for name, n in plan.mesh.shape.items())}",
-        f"micro-batch    {plan.micro_batch_size} on a device, {plan.trainer.micro_batches} in a step",
+        f"micro-batch    {examples} examples on a device, {parts} times a step",
         f"remat          {network.remat}",
         f"memory         {state:.2f} GiB of state and about {activations:.2f} GiB of activations "
         f"on a device; {verdict} {gibibytes:g} GiB",

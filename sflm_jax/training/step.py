@@ -72,13 +72,15 @@ class Trainer:
         grads, sums, alphas = self._gradients(state, key, tokens, mask, total)
         loss, grad_norm = sums.sum() / total, optax.tree.norm(grads)
 
-        updated = self.apply(state, grads)
-        if state.schedule is not None:
-            losses = sums / jnp.maximum(counts, 1)
-            schedule = state.schedule.record(state.step, alphas, losses, counts > 0)
-            updated = dataclasses.replace(updated, schedule=schedule)
+        def update(state: TrainState) -> TrainState:
+            if state.schedule is not None:
+                losses = sums / jnp.maximum(counts, 1)
+                schedule = state.schedule.record(state.step, alphas, losses, counts > 0)
+                state = dataclasses.replace(state, schedule=schedule)
+            return self.apply(state, grads)
+
         applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-        updated = jax.tree.map(lambda new, old: jnp.where(applied, new, old), updated, state)
+        updated = jax.lax.cond(applied, update, lambda state: state, state)
         metrics = StepMetrics(loss, grad_norm, applied, stop.any())
         return dataclasses.replace(updated, step=state.step + 1), metrics
 

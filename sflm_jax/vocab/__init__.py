@@ -2,9 +2,10 @@
 
 from sflm_jax.vocab.decoding import Decoding, argmax, draw, pick
 from sflm_jax.vocab.embeddings import mean_embedding, project_noise, velocity
-from sflm_jax.vocab.tiles import Head, Loss, cross_entropy, map_logits, sum_losses
+from sflm_jax.vocab.tiles import IMPOSSIBLE, Head, Loss, cross_entropy, map_logits, sum_losses
 
 __all__ = [
+    "IMPOSSIBLE",
     "Decoding",
     "Head",
     "Loss",

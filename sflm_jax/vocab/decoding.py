@@ -3,13 +3,16 @@
 Searches go through blocks of about sqrt(v) ids, so that only one cheap pass touches every logit.
 """
 
-import math
+import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from sflm_jax import randomness
+from sflm_jax.vocab.tiles import IMPOSSIBLE, block_size, stored
 
 Logits = Float[Array, "n v"]
 Velocity = Literal["exact", "stochastic"]
@@ -29,12 +32,12 @@ class Decoding:
 
         Without `top_k` every id stays in its place and the ids are None.
         """
-        logits = logits * (1 / self.temperature)
+        scale, ids = 1 / self.temperature, None
         if self.top_p is not None:
-            logits = _nucleus(logits, self.top_p)
-        if self.top_k is None or self.top_k >= logits.shape[-1]:
-            return logits, None
-        return _top_k(logits, self.top_k)
+            logits = jnp.where(_nucleus(logits * scale, self.top_p), logits, -jnp.inf)
+        if self.top_k is not None and self.top_k < logits.shape[-1]:
+            logits, ids = _top_k(logits, self.top_k)
+        return logits * scale, ids
 
     def log_probability(self, logits: Logits, ids: Int[Array, " n"]) -> Float[Array, " n"]:
         """Of one id in each row, under the tempered and filtered distribution."""
@@ -52,25 +55,28 @@ def argmax(logits: Logits) -> Int[Array, " n"]:
 
 def pick(decoding: Decoding, logits: Logits, keys: Key[Array, " n"]) -> Int[Array, " n"]:
     """Draws one id in each row from the tempered and filtered distribution."""
+    if decoding.top_k is None and decoding.top_p is None:
+        return draw(logits, keys, 1 / decoding.temperature)
     logits, ids = decoding.shortlist(logits)
-    choice = draw(logits, keys)
-    return choice if ids is None else _take(ids, choice)
+    return draw(logits, keys) if ids is None else _take(ids, draw(logits, keys))
 
 
-def draw(logits: Logits, keys: Key[Array, " n"]) -> Int[Array, " n"]:
-    """Draws from softmax(logits): first a block, then an id within it.
+def draw(logits: Logits, keys: Key[Array, " n"], scale: float = 1.0) -> Int[Array, " n"]:
+    """Draws from softmax(scale logits): a block, then an id within it, each drawn the same way.
 
-    Each stage is a Gumbel race, with no running sum to swallow small terms. The noise is built
-    from 64 random bits, so it reaches about 32 where plain float32 noise stops at 16: a stage
-    resolves chances down to about 1e-14.
+    The last choices are Gumbel races, with no running sum to swallow small terms. Their noise is
+    built from 64 random bits, so it reaches about 32 where plain float32 noise stops at 16: a
+    race resolves chances down to about 1e-14.
     """
-    blocks = _blocks(logits)
-    count, size = blocks.shape[1:]
-    noise = jax.vmap(lambda key: jax.random.gumbel(key, (count + size,), mode="high"))(keys)
-    mass = jnp.exp(blocks - logits.max(-1)[:, None, None]).sum(-1)
-    block = jnp.argmax(jnp.log(mass) + noise[:, :count], -1)
-    within = _gather_blocks(logits, block[:, None], size)[0]
-    return block * size + jnp.argmax(within + noise[:, count:], -1)
+    rows, ids = logits.shape
+    if ids <= 32:
+        noise = randomness.each(functools.partial(jax.random.gumbel, mode="high"), keys, (ids,))
+        return jnp.argmax(scale * (logits - logits.max(-1, keepdims=True)) + noise, -1)
+    blocks, (block_keys, id_keys) = _blocks(logits), randomness.split(keys)
+    peaks = stored(jnp.maximum(blocks.max(-1, keepdims=True), IMPOSSIBLE))
+    mass = stored(jnp.exp(scale * (blocks - peaks))).sum(-1)
+    block = draw(scale * (peaks[..., 0] - peaks.max(1)) + jnp.log(mass), block_keys)
+    return block * blocks.shape[2] + draw(blocks[jnp.arange(rows), block], id_keys, scale)
 
 
 def _take(x: Array, index: Int[Array, " n"]) -> Array:
@@ -78,15 +84,9 @@ def _take(x: Array, index: Int[Array, " n"]) -> Array:
 
 
 def _blocks(logits: Logits) -> Float[Array, "n count size"]:
-    size = 2 ** math.ceil(math.log2(logits.shape[-1]) / 2)
+    size = block_size(logits.shape[-1])
     padded = jnp.pad(logits, [(0, 0), (0, -logits.shape[-1] % size)], constant_values=-jnp.inf)
     return padded.reshape(len(logits), -1, size)
-
-
-def _gather_blocks(logits: Logits, blocks: Int[Array, "n k"], size: int) -> tuple[Array, Array]:
-    """The logits and ids in the given blocks of each row, side by side."""
-    ids = (blocks[:, :, None] * size + jnp.arange(size)).reshape(len(logits), -1)
-    return jnp.take_along_axis(logits, ids, -1, mode="fill", fill_value=-jnp.inf), ids
 
 
 def _top_k(logits: Logits, k: int) -> tuple[Float[Array, "n k"], Int[Array, "n k"]]:
@@ -95,13 +95,13 @@ def _top_k(logits: Logits, k: int) -> tuple[Float[Array, "n k"], Int[Array, "n k
         return jax.lax.top_k(logits, k)
     # The k largest logits lie in the k blocks with the largest maxima.
     best = jax.lax.top_k(blocks.max(-1), k)[1]
-    candidates, ids = _gather_blocks(logits, best, blocks.shape[2])
-    values, index = jax.lax.top_k(candidates, k)
-    return values, jnp.take_along_axis(ids, index, -1)
+    rows, size = len(blocks), blocks.shape[2]
+    values, index = jax.lax.top_k(blocks[jnp.arange(rows)[:, None], best].reshape(rows, -1), k)
+    return values, size * jnp.take_along_axis(best, index // size, -1) + index % size
 
 
-def _nucleus(logits: Logits, top_p: float) -> Logits:
-    """Keeps each id for which the likelier ids together have at most `top_p` of the mass."""
+def _nucleus(logits: Logits, top_p: float) -> Bool[Array, "n v"]:
+    """Marks each id for which the likelier ids together have at most `top_p` of the mass."""
     p = jax.nn.softmax(logits)
     # Positive floats are ordered like their bits, so 30 halvings find the exact cut with no sort.
     bits = jax.lax.bitcast_convert_type(p, jnp.int32)
@@ -111,4 +111,4 @@ def _nucleus(logits: Logits, top_p: float) -> Logits:
         return jnp.where(jnp.where(bits >= trial, p, 0).sum(-1, keepdims=True) > top_p, trial, cut)
 
     cut = jax.lax.fori_loop(0, 30, refine, jnp.zeros((len(p), 1), jnp.int32))
-    return jnp.where(bits >= cut, logits, -jnp.inf)
+    return bits >= cut

@@ -1,14 +1,17 @@
 """Sums over the embedding table: velocities, posterior means and projected noise."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from sflm_jax import sphere
+from sflm_jax import devices, sphere
 from sflm_jax.vocab.decoding import Decoding, Logits, pick
-from sflm_jax.vocab.tiles import matmul
+from sflm_jax.vocab.tiles import matmul, stored
 
 Embeddings = Float[Array, "v d"]
+_CPU_CHUNK = 1024
 
 
 def velocity(
@@ -22,32 +25,59 @@ def velocity(
 
     log_z(e) is the tangent part of stretch(z . e) e, so the sum is two matrix products.
     """
-    p, ids = _posterior(decoding, table, logits, keys)
+    logits, ids = _posterior(decoding, table, logits, keys)
     if ids is not None:
-        return jnp.sum(p[..., None] * sphere.log_map(z[:, None], table[ids]), 1)
-    return sphere.tangent(z, matmul(p * sphere.stretch(matmul(z, table.T)), table))
+        rows = table[ids]
+        weights = jax.nn.softmax(logits) * sphere.stretch(jnp.sum(z[:, None] * rows, -1))
+        return sphere.tangent(z, jnp.sum(weights[..., None] * rows, 1))
+    mean = _expectation(logits, table, lambda rows: sphere.stretch(stored(matmul(z, rows.T))))
+    return sphere.tangent(z, mean)
 
 
 def mean_embedding(
     decoding: Decoding, table: Embeddings, logits: Logits, keys: Key[Array, " n"]
 ) -> Float[Array, "n d"]:
     """sum_v p_v e_v, or one drawn e_v."""
-    p, ids = _posterior(decoding, table, logits, keys)
-    return matmul(p, table) if ids is None else jnp.sum(p[..., None] * table[ids], 1)
+    logits, ids = _posterior(decoding, table, logits, keys)
+    if ids is not None:
+        return jnp.sum(jax.nn.softmax(logits)[..., None] * table[ids], 1)
+    return _expectation(logits, table, lambda _: 1.0)
 
 
 def _posterior(
     decoding: Decoding, table: Embeddings, logits: Logits, keys: Key[Array, " n"]
 ) -> tuple[Float[Array, "n k"], Int[Array, "n k"] | None]:
-    """Probabilities with their ids, or over the whole vocabulary if the ids are None."""
+    """The filtered logits with their ids, or over the whole vocabulary if the ids are None."""
     if decoding.velocity == "stochastic":
-        return jnp.ones((len(logits), 1)), pick(decoding, logits, keys)[:, None]
+        return jnp.zeros((len(logits), 1)), pick(decoding, logits, keys)[:, None]
     kept, ids = decoding.shortlist(logits)
-    p = jax.nn.softmax(kept)
     if ids is not None and ids.shape[1] * table.shape[1] > len(table):
         # Gathering this many rows would take more memory than the logits do.
-        return jnp.zeros_like(logits).at[jnp.arange(len(ids))[:, None], ids].set(p), None
-    return p, ids
+        return jnp.full_like(logits, -jnp.inf).at[jnp.arange(len(ids))[:, None], ids].set(
+            kept
+        ), None
+    return kept, ids
+
+
+def _expectation(
+    logits: Logits, table: Embeddings, factor: Callable[[Embeddings], Array | float]
+) -> Float[Array, "n d"]:
+    """sum_v softmax(logits)_v factor(e_v) e_v. A CPU takes as many ids at a time as stay cached."""
+    ids = len(table)
+    size = ids if devices.on_accelerator() else min(ids, _CPU_CHUNK)
+    peak = logits.max(-1, keepdims=True)
+
+    def add(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        start = jnp.minimum(chunk * size, ids - size)  # The last chunk overlaps the one before.
+        rows = jax.lax.dynamic_slice_in_dim(table, start, size)
+        part = jax.lax.dynamic_slice_in_dim(logits, start, size, 1)
+        new = start + jnp.arange(size) >= chunk * size
+        weights = stored(jnp.where(new, jnp.exp(part - peak), 0))
+        return sums[0] + matmul(stored(weights * factor(rows)), rows), sums[1] + weights.sum(-1)
+
+    zeros = (jnp.zeros((len(logits), table.shape[1])), jnp.zeros(len(logits)))
+    total, mass = jax.lax.fori_loop(0, -(-ids // size), add, zeros)
+    return total / mass[:, None]
 
 
 def project_noise(

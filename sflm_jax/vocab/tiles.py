@@ -1,6 +1,7 @@
 """Applies the output head to a few positions at a time, so the logits never exist all at once."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,9 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sflm_jax import devices, sharding
+
+IMPOSSIBLE = -1e30
+"""The logit of an id that is never predicted. Finite, so that products with it stay defined."""
 
 
 def default_tile_size() -> int:
@@ -22,15 +26,29 @@ class Head:
     """The linear map from hidden states to logits."""
 
     kernel: Float[Array, "d v"]  # In the dtype to compute in.
-    bias: Float[Array, " v"]
+    bias: Float[Array, " v"] | None  # None: it is the kernel's last row.
     tile_size: int | None = struct.field(pytree_node=False, default=None)  # Logits in a tile.
 
-    def __call__(self, hidden: Float[Array, "*batch d"]) -> Float[Array, "*batch v"]:
+    def __call__(self, hidden: Float[Array, "n d"]) -> Float[Array, "n v"]:
+        if self.bias is None:
+            return stored(matmul(jnp.hstack([hidden, jnp.ones((len(hidden), 1))]), self.kernel))
         return matmul(hidden, self.kernel) + self.bias
 
-    def first(self, count: int) -> Self:
-        """The head of the first ids alone; the others can then never be predicted."""
-        return dataclasses.replace(self, kernel=self.kernel[:, :count], bias=self.bias[:count])
+    def for_sampling(self) -> Self:
+        """The same map, with impossible ids added up to a multiple of the `block_size`."""
+        if self.bias is None:
+            return self
+        extra = -len(self.bias) % block_size(len(self.bias))
+        kernel = jnp.pad(self.kernel, [(0, 0), (0, extra)])
+        bias = jnp.pad(self.bias, (0, extra), constant_values=IMPOSSIBLE)
+        return dataclasses.replace(self, kernel=kernel, bias=bias).folded()
+
+    def folded(self) -> Self:
+        """The same map. A CPU gets the bias into the kernel, which saves a pass over the logits."""
+        if self.bias is None or devices.on_accelerator():
+            return self
+        kernel = jnp.vstack([self.kernel, self.bias.astype(self.kernel.dtype)])
+        return dataclasses.replace(self, kernel=kernel, bias=None)
 
 
 class Loss(NamedTuple):
@@ -38,6 +56,16 @@ class Loss(NamedTuple):
 
     total: Float[Array, ""]
     by_position: Float[Array, "b l"]
+
+
+def block_size(ids: int) -> int:
+    """The power of two at or above sqrt(ids). Searches and sums go through blocks of this size."""
+    return 2 ** math.ceil(math.log2(ids) / 2)
+
+
+def stored(x: Array) -> Array:
+    """Has x computed once, on its own. XLA's CPU fusions of a product and more are slow."""
+    return x if devices.on_accelerator() else jax.lax.optimization_barrier(x)
 
 
 def matmul(x: Float[Array, "*batch n"], y: Float[Array, "n m"]) -> Float[Array, "*batch m"]:
@@ -60,7 +88,8 @@ def map_logits(
     """fn(*shared, logits, *per_position) at the active positions, and zeros at the others.
 
     fn gets logits [n, v] and the same n rows of each [b, l, ...] array, and returns n rows.
-    Arrays that it needs whole must come through `shared`, not a closure.
+    Some ids with the logit IMPOSSIBLE follow the real ones. Arrays that fn needs whole must come
+    through `shared`, not a closure.
     """
 
     def local(whole: tuple[Head, Any], batch: Any) -> PyTree:
@@ -71,7 +100,9 @@ def map_logits(
 
         return _fold_tiles(visit, None, head, *batch)[1]
 
-    return sharding.on_each_device(local, (head, shared), (active, hidden, *per_position))
+    return sharding.on_each_device(
+        local, (head.for_sampling(), shared), (active, hidden, *per_position)
+    )
 
 
 def sum_losses(
@@ -96,8 +127,10 @@ def sum_losses(
         return losses, losses
 
     def forward(head: Head, batch: Any) -> Any:
+        folded = head.folded()
+
         def visit(sums: Any, live: Array, hidden: Array, weights: Array, *rest: Array) -> Any:
-            losses, pullback = jax.vjp(lambda logits: fn(logits, *rest), head(hidden))
+            losses, pullback = jax.vjp(lambda logits: fn(logits, *rest), folded(hidden))
             (d_logits,) = pullback(jnp.where(live, weights, 0))
             d_logits = d_logits.astype(head.kernel.dtype)
             # Without the barrier XLA folds the transpose into a product that is twice as slow.
@@ -106,7 +139,7 @@ def sum_losses(
             d_hidden = matmul(d_logits, head.kernel.T)
             return sums + matmul(inputs, d_logits), (weights * losses, d_hidden)
 
-        zeros = jnp.zeros((len(head.kernel) + 1, len(head.bias)))
+        zeros = jnp.zeros((len(head.kernel) + 1, head.kernel.shape[1]))
         sums, (losses, d_hidden) = _fold_tiles(visit, zeros, head, *batch)
         return (losses, losses), (sums, d_hidden)
 
@@ -136,7 +169,7 @@ def _fold_tiles(
     count, flat = active.size, active.ravel()
     rows = [jnp.asarray(x).reshape(count, *x.shape[2:]) for x in arrays]
     limit = head.tile_size or default_tile_size()
-    tiles = -(-count // max(limit // len(head.bias), 1))
+    tiles = -(-count // max(limit // head.kernel.shape[1], 1))
     size = -(-count // tiles)
 
     if tiles == 1:
