@@ -15,6 +15,6 @@ def get_config() -> ml_collections.ConfigDict:
     config.method.sflm.adapt_after = 100
     config.optimizer.update(name="muon", learning_rate=5e-3, warmup_steps=50, decay_share=0.4)
     config.optimizer.update(beta2=0.99, ema_decay=0.98)
-    config.train.update(steps=1000, batch_size=48, log_every=50, checkpoint_every=500)
+    config.train.update(steps=1200, batch_size=48, log_every=50, checkpoint_every=500)
     config.sample.update(steps=32, count=1)
     return config
