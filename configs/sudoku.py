@@ -1,6 +1,6 @@
 """The paper's hard Sudoku: 30 clues. Medium has 35 and easy 40 (`data.sudoku.clues`).
 
-Published for these settings: 45.0% solved. Training takes 1.6e17 FLOP.
+Published for these settings: 45.0% solved. Training takes 1.5e17 FLOP.
 """
 
 import ml_collections

@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from sflm_jax import sphere
     from sflm_jax.config import default_config
     from sflm_jax.model import LanguageModel, load
-    from sflm_jax.runs import evaluate, train
-    from sflm_jax.storage import export
+    from sflm_jax.runs import evaluate, export, train
 
 __all__ = [
     "LanguageModel",
@@ -28,7 +27,7 @@ _HOMES = {
     "LanguageModel": "model",
     "default_config": "config",
     "evaluate": "runs",
-    "export": "storage",
+    "export": "runs",
     "load": "model",
     "train": "runs",
 }

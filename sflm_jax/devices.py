@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from sflm_jax.errors import UserError
 from sflm_jax.paths import cache_root
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
@@ -63,7 +64,13 @@ def join_hosts(coordinator: str | None, count: int | None, index: int | None) ->
     """Joins a run of several processes. Without a coordinator JAX asks the TPU or Slurm cluster."""
     jax.config.update("jax_enable_preemption_service", False)  # The train loop handles SIGTERM.
     if coordinator is None:
-        jax.distributed.initialize()
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError(
+                f"--distributed found no TPU pod or Slurm job ({error}). Elsewhere use "
+                "--coordinator, --num_processes and --process_id."
+            ) from error
     else:
         jax.distributed.initialize(
             coordinator,

@@ -80,11 +80,11 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
         raise UserError("--coordinator, --num_processes and --process_id go together.")
 
-    from sflm_jax import config, data, devices, runs, storage  # Late, so --help answers at once.
+    from sflm_jax import data, devices, jobs, runs  # Late, so --help answers at once.
 
     if args.distributed or args.coordinator:
         devices.join_hosts(args.coordinator, args.num_processes, args.process_id)
-    job = runs.Job(config=args.config, workdir=args.workdir, overrides=overrides, model=args.model)
+    job = jobs.Job(config=args.config, workdir=args.workdir, overrides=overrides, model=args.model)
     match args.mode:
         case "train":
             runs.train(args.config, args.workdir, overrides)
@@ -97,13 +97,14 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         case "eval":
             runs.evaluate(args.workdir, overrides, config=args.config, model=args.model)
         case "export":
-            config.resolve(config.read_config(args.config) if args.config else {}, overrides)
-            storage.export(args.model or job.folder, output := args.output or job.folder / "export")
+            if not (args.output or args.workdir or args.config):
+                raise UserError("Name the run with --workdir, or the new folder with --output.")
+            runs.export_job(job, output := args.output or job.folder / "export")
             print(f"Exported to {output}")
         case "plan":
             from sflm_jax.training.preview import preview
 
-            print(preview(job.settings(), args.devices, args.platform, args.memory))
+            print(preview(job.settings, args.devices, args.platform, args.memory))
 
 
 def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -> int:

@@ -20,6 +20,7 @@ from sflm_jax.methods import Method
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
 from sflm_jax.prompts import Prompt, templates
+from sflm_jax.sharding import MeshSettings
 from sflm_jax.vocab.decoding import Velocity
 
 _CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**12, 2**15  # In a default batch, for each device.
@@ -58,11 +59,15 @@ class Samples:
 
 
 class LanguageModel:
-    def __init__(self, stored: storage.StoredModel, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self, stored: storage.StoredModel, mesh: Mesh | MeshSettings | None = None
+    ) -> None:
         self.spec, self.step, self.weights = stored.spec, stored.step, stored.weights
         self.method, self.codec = stored.spec.method, stored.spec.codec
-        share = 4 * stored.spec.network.size() / devices.memory()
-        self.mesh = mesh or sharding.make_mesh(sharding.MeshSettings(), share)
+        if not isinstance(mesh, Mesh):
+            share = 4 * stored.spec.network.size() / devices.memory()
+            mesh = sharding.make_mesh(mesh or MeshSettings(), share)
+        self.mesh = mesh
         params, self.learned = sharding.put_weights((stored.params, stored.learned), self.mesh)
         self.net = Net.bind(stored.spec.network, params)
 
@@ -119,6 +124,8 @@ class LanguageModel:
     ) -> Int[np.ndarray, "b l"]:
         """Generates the FREE positions of templates."""
         if initial is not None:
+            if self.net.network.wiring.causal:
+                raise UserError("This method starts from no noise, so it takes no `initial`.")
             initial = self._checked(initial, "initial", rows.shape)
         learned = self.learned if options.schedule == "learned" else None
         decoding, seed, filled = options.decoding(), np.uint32(options.seed), np.empty_like(rows)

@@ -23,9 +23,10 @@ def resolve(path: PathLike) -> epath.Path:
     return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
 
 
-def write_atomically(path: epath.Path, text: str) -> None:
-    """After a kill, the file holds either the old text or the new."""
+def write_atomically(path: epath.Path, content: str | bytes) -> None:
+    """After a kill, the file holds either the old content or the new. A bucket's always do."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    draft = path if is_remote(path) else path.with_name(f".{path.name}.partial")
+    draft.write_bytes(content.encode() if isinstance(content, str) else content)
+    if draft != path:
+        draft.replace(path)

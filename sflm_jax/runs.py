@@ -1,88 +1,28 @@
 """The modes of the command line, as Python functions."""
 
 import dataclasses
-import pathlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import ml_collections
 import numpy as np
-from etils import epath
 
-from sflm_jax import config as configs
-from sflm_jax import data, devices, paths, sharding, storage
+from sflm_jax import data, devices, parsing, paths
 from sflm_jax.config import Config
 from sflm_jax.data.splits import SudokuSplit
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import Evaluator, needs_data, save_result
 from sflm_jax.evaluation.tasks import summary
 from sflm_jax.evaluation.validation import spread
+from sflm_jax.jobs import Job, Overrides
 from sflm_jax.model import LanguageModel
-from sflm_jax.storage.spec import same_tokens
+from sflm_jax.storage import exports
+from sflm_jax.storage.spec import check_tokens
 from sflm_jax.tokens import FREE
 from sflm_jax.training import workdir as folder
+from sflm_jax.training.finetune import source_model
 from sflm_jax.training.logs import read_metrics
 from sflm_jax.training.settings import Settings
-
-Overrides = Mapping[str, Any]
-"""Dotted keys and their values, as in {"train.steps": 100}."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
-    """What a command names: a config, a work folder, values on top, and perhaps another model."""
-
-    config: Config | None = None
-    workdir: paths.PathLike | None = None
-    overrides: Overrides = dataclasses.field(default_factory=dict)
-    model: paths.PathLike | None = None
-
-    @property
-    def folder(self) -> epath.Path:
-        if self.workdir is not None:
-            return paths.resolve(self.workdir)
-        if self.config is None or isinstance(self.config, ml_collections.ConfigDict):
-            raise UserError("Name a config file with --config, or a run with --workdir.")
-        return paths.resolve(pathlib.Path("runs", pathlib.Path(self.config).stem))
-
-    def settings(self) -> Settings:
-        """To train: those of the config, or else of the run in the work folder."""
-        named = self.config
-        values = folder.saved_settings(self.folder) if named is None else configs.read_config(named)
-        if values is None:
-            raise UserError(f"{self.folder} holds no run to resume. Name a --config.")
-        settings = configs.resolve(values, self.overrides)
-        if not settings.train.init_from or named is None:
-            return settings
-        # To fine-tune, the method and the network are the source's, unless a flag says otherwise.
-        source = storage.read_model(settings.train.init_from).spec.to_dict()
-        return configs.resolve(
-            values, {key: source[key] for key in ("method", "model")}, self.overrides
-        )
-
-    def open_model(self) -> tuple[LanguageModel, Settings]:
-        """To sample or evaluate: the model, with its run's settings if it has any."""
-        devices.cache_compilations()
-        values = {} if self.config is None else configs.read_config(self.config)
-        source = self.model or self.folder
-        if not (self.model and self.config) and not str(source).startswith("hf://"):
-            values = folder.saved_settings(paths.resolve(source)) or values
-        stored = storage.read_model(source, ema=configs.resolve(values, self.overrides).sample.ema)
-        own = {key: stored.spec.to_dict()[key] for key in ("method", "model")}
-        settings = configs.resolve(values, own, self.overrides)
-        if (settings.method_name, settings.model.heads) != (
-            stored.spec.method_name,
-            stored.spec.model.heads,
-        ):
-            raise UserError(
-                f"{source} has method.name={stored.spec.method_name} and "
-                f"model.heads={stored.spec.model.heads}, which a flag cannot change."
-            )
-        stored = dataclasses.replace(stored, spec=settings.spec(stored.spec.codec))
-        share = 4 * stored.spec.network.size() / devices.memory()
-        mesh_settings = configs.resolve(self.overrides).mesh  # The run's was for other devices.
-        return LanguageModel(stored, sharding.make_mesh(mesh_settings, share)), settings
 
 
 def train(
@@ -105,9 +45,12 @@ def train(
             about = checkpoints.read_about(checkpoint)
             folder.check_settings(workdir, about, settings)
             folder.check_data(workdir, about, settings, prepared)
+            if "train.keep_checkpoints" not in parsing.flatten(job.overrides):
+                settings = folder.keeping_as_many(about, settings)
             (run := Run(settings, workdir, prepared)).resume(checkpoint, about)
         else:
-            source = _source(settings, prepared.codec)
+            folder.check_restart(workdir, settings)
+            source = source_model(settings, prepared.codec)
             (run := Run(settings, workdir, prepared)).start(source)
         _say(
             f"{'Resuming' if checkpoint else 'Training'} {settings.method_name} in {workdir} from "
@@ -148,6 +91,20 @@ def evaluate(
     return result.metrics
 
 
+def export(
+    source: paths.PathLike, destination: paths.PathLike, overrides: Overrides | None = None
+) -> None:
+    """Writes any model that loads as a self-contained folder."""
+    export_job(Job(model=source, overrides=overrides or {}), destination)
+
+
+def export_job(job: Job, destination: paths.PathLike) -> None:
+    ema, raw = (job.stored_model(ema)[0] for ema in (True, False))
+    if ema.step != raw.step:
+        raise UserError("The run saved a checkpoint while it was being exported. Try again.")
+    exports.write(paths.resolve(destination), ema, raw)
+
+
 def sample(job: Job, prompts: Sequence[str]) -> None:
     lm, settings = job.open_model()
     _say(str(lm), to_stderr=True)
@@ -176,18 +133,6 @@ def _side_by_side(puzzle: str, grid: str) -> str:
     return "\n".join([title, *(f"{left}     {right}" for left, right in pairs)])
 
 
-def _source(settings: Settings, codec: data.Codec) -> storage.StoredModel | None:
-    """The model to fine-tune, checked against this run's network and tokenizer."""
-    if not (path := settings.train.init_from):
-        return None
-    source = storage.read_model(path)
-    _check_codec(source.spec.codec, codec, path)
-    if source.spec.model.heads != settings.model.heads:
-        raise UserError(f"{path} has model.heads={source.spec.model.heads}, which cannot change.")
-    learned = source.learned if source.spec.method == settings.method else None
-    return dataclasses.replace(source, spec=settings.spec(codec), learned=learned)
-
-
 def _held_out(lm: LanguageModel, settings: Settings) -> data.Split:
     if settings.data.task != lm.codec.task or not (settings.data.path or lm.codec.task == "sudoku"):
         raise UserError(
@@ -195,21 +140,12 @@ def _held_out(lm: LanguageModel, settings: Settings) -> data.Split:
             "--config.data.path, or give a --prompt to sample."
         )
     prepared = data.prepare(settings.data)
-    _check_codec(lm.codec, prepared.codec, "The model")
+    check_tokens(lm.codec, prepared.codec, "The model")
     layouts = [codec.to_dict() | {"tokenizer": None} for codec in (lm.codec, prepared.codec)]
     for key, value in layouts[0].items():
         if layouts[1][key] != value:
             raise UserError(f"The model has {key}={value!r}, but the data has {layouts[1][key]!r}.")
     return prepared.validation
-
-
-def _check_codec(model: data.Codec, given: data.Codec, name: str) -> None:
-    if not same_tokens(model, given):
-        raise UserError(
-            f"{name} was trained with other tokens ({model.vocabulary.size:,} of them, against the "
-            f"data's {given.vocabulary.size:,}). Set data.tokenizer to the model's; an export "
-            "holds it as tokenizer.json."
-        )
 
 
 def _say(text: str, *, to_stderr: bool = False) -> None:

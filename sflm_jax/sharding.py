@@ -51,7 +51,8 @@ def make_mesh(
 ) -> Mesh:
     """`state_share` is the size of the unsharded state, in units of one device's memory."""
     devices = list(devices or jax.devices())
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    # GPU hosts have a slice index too, but weights may well be split over them.
+    slices = len({getattr(d, "slice_index", 0) if d.platform == "tpu" else 0 for d in devices})
     per_slice, tensor = len(devices) // slices, settings.tensor
     sizes = [n for n in range(1, per_slice + 1) if per_slice % (n * tensor) == 0]
     if not sizes or (settings.fsdp and settings.fsdp not in sizes):

@@ -16,7 +16,7 @@ from etils import epath
 from sflm_jax import paths
 from sflm_jax.errors import UserError
 from sflm_jax.main import read_overrides, reporting_errors
-from sflm_jax.tables import TABLES, TARGET_ENTROPY, Row, Table
+from sflm_jax.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Row, Table
 
 
 def sweep(table: Table, workdir: epath.Path, overrides: dict[str, Any]) -> str:
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, flags = parser.parse_known_args(argv)
 
     def run() -> None:
-        table, overrides = TABLES[args.table], read_overrides(flags)
+        table, overrides = TABLES[args.table], AS_PUBLISHED | read_overrides(flags)
         if unknown := set(args.row or ()) - table.rows.keys():
             raise UserError(f"There is no row {min(unknown)}. Choose from {', '.join(table.rows)}.")
         rows = {name: table.rows[name] for name in args.row or table.rows}

@@ -18,6 +18,9 @@ class Table(NamedTuple):
 TARGET_ENTROPY = 5.44
 """OpenWebText perplexities are compared at this entropy, which is about that of the data."""
 
+AS_PUBLISHED = {"sample.schedule": "base"}
+"""The authors' evaluation drops the learned schedule, so the tables are compared without it."""
+
 _PLAIN = {"method.sflm.truncation": None, "method.sflm.adaptive": False}
 _TRUNCATED = {"method.sflm.adaptive": False}
 # The authors' one run with the other time convention.

@@ -122,6 +122,8 @@ def test_ar_refuses_a_gap_and_logits_refuse_unknown_ids():
     lm, _ = reference("ar")
     with pytest.raises(UserError, match="left to right"):
         lm.generate([[1, None, 2]])
+    with pytest.raises(UserError, match="takes no `initial`"):
+        lm.generate([[]], initial=np.zeros((1, 24), int))
     with pytest.raises(UserError, match="0 to 12"):
         lm.logits([[13]])
 

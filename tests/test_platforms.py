@@ -6,14 +6,12 @@ import re
 import types
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo
 from support import finish, start
 
-from sflm_jax import UserError, config, data, devices, sampling, sharding, vocab
-from sflm_jax.nets import Net, Wiring, attention, kernels
+from sflm_jax import UserError, config, data, devices, sharding
+from sflm_jax.nets import Wiring, attention, kernels
 from sflm_jax.training import plan
 
 GIB = 2**30
@@ -24,28 +22,8 @@ def owt(**overrides):
     return settings, settings.spec(data.make_codec(settings.data))
 
 
-@pytest.mark.parametrize(
-    ("platform", "lowering", "kernel"),
-    [("gpu", "cuda", "__cudnn$fmha"), ("tpu", "tpu", "tpu_custom_call")],
-)
-def test_the_full_size_step_and_sampler_lower_with_fused_attention(
-    monkeypatch, platform, lowering, kernel
-):
-    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-    settings, spec = owt()
-    with devices.targeting(platform):
-        step = next(plan.candidates(settings, spec, 30 * GIB)).trace_step()
-
-        def sample(params):
-            net, keys = Net.bind(spec.network, params), jax.random.split(jax.random.key(0), 8)
-            return sampling.integrate(
-                spec.method, net, None, jnp.full((8, 1024), -1), keys, vocab.Decoding(), 32
-            )
-
-        for traced in (step, jax.jit(sample).trace(spec.network.param_shapes())):
-            text = traced.lower(lowering_platforms=(lowering,)).as_text()
-            assert kernel in text and "bf16" in text
-            assert "x1024x50258x" not in text and "x12x1024x1024x" not in text
+def test_the_full_size_step_and_sampler_lower_with_fused_attention_on_eight_devices():
+    assert finish(start(module="tests.lowering", devices=8)).count("lowered") == 4
 
 
 @pytest.mark.parametrize("wiring", [Wiring(rows=1), Wiring(rows=1, causal=True, attention_cap=2.0)])
@@ -86,7 +64,15 @@ def test_slices_are_joined_by_the_data_axis_alone(monkeypatch):
         __hash__ = object.__hash__
 
     chips = [
-        Chip(id=i, slice_index=i % 2, platform="gpu", device_kind="gpu", process_index=0)
+        Chip(
+            id=i,
+            slice_index=i % 2,
+            platform="tpu",
+            device_kind="mock",
+            coords=(i // 2 % 4, i // 8, 0),
+            core_on_chip=0,
+            process_index=0,
+        )
         for i in range(16)
     ]
     monkeypatch.setattr(sharding, "Mesh", lambda grid, *_, **__: grid)

@@ -99,7 +99,9 @@ def test_a_compiled_model_with_a_hub_tokenizer_object_loads(tmp_path):
     )
 
 
-def test_flm_caps_can_be_chosen_on_import():
+def test_flm_caps_can_be_chosen_on_import(tmp_path):
+    sflm_jax.export(REFERENCE / "flm.ckpt", tmp_path, {"method.flm.logit_cap": 30})
+    assert sflm_jax.load(tmp_path).method.logit_cap == 30
     lm = sflm_jax.load(REFERENCE / "flm_caps.ckpt", method_options={"attention_cap": None})
     theirs = reference("flm_caps")[1]
     assert (lm.method.attention_cap, lm.method.logit_cap) == (None, 30)

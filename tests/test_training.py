@@ -5,6 +5,7 @@ import errno
 import json
 import re
 import shutil
+from unittest import mock
 
 import filelock
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from support import (
     METHODS,
     REFERENCE,
@@ -27,7 +29,9 @@ from support import (
 from tensorboardX.proto import event_pb2
 
 import sflm_jax
-from sflm_jax import UserError, main, methods, storage
+from sflm_jax import UserError, config, data, main, methods, sampling, storage
+from sflm_jax.training.finetune import source_model
+from sflm_jax.training.logs import Logs
 from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_optimizer
 from sflm_jax.training.step import Trainer
 
@@ -49,12 +53,12 @@ def run(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "run")
 
 
-def assert_learns_two_words(tmp_path, config, **overrides):
+def assert_learns_two_words(tmp_path, name, **overrides):
     """Each example is one of the words, so a letter follows from its place and the prompt."""
     words, corpus = ["abcdefg", "ABCDEFG"], tmp_path / "words.jsonl"
     corpus.write_text("".join(json.dumps({"text": word}) + "\n" for word in words * 50))
     settings = tiny(tmp_path, data__path=str(corpus), data__length=10, **LEARNING, **overrides)
-    lm = sflm_jax.train(config, tmp_path / "run", settings)
+    lm = sflm_jax.train(name, tmp_path / "run", settings)
     assert lm.generate(["ab", "ABC"], steps=8, temperature=0).text == words
 
 
@@ -90,11 +94,14 @@ def test_the_logs_have_a_line_for_each_logged_step_and_tensorboard_agrees(whole)
     assert losses == pytest.approx([line["loss"] for line in lines])
 
 
-def test_sampling_uses_the_ema_and_the_learned_schedule_by_default(whole):
+def test_sampling_uses_the_ema_and_the_learned_schedule_by_default(whole, monkeypatch):
     lm, raw = sflm_jax.load(whole), sflm_jax.load(whole, ema=False)
     assert "ema weights of step 12" in repr(lm) and "raw weights" in repr(raw)
     assert np.abs(lm.net.table - raw.net.table).max() > 0
     assert np.abs(lm.learned - np.linspace(lm.learned[0], lm.learned[-1], 1000)).max() > 0.01
+    monkeypatch.setattr(sampling, "integrate", spy := mock.Mock(wraps=sampling.integrate))
+    lm.generate([""], steps=3)
+    assert spy.call_args.args[2] is lm.learned
 
 
 @pytest.mark.parametrize("lost", [["12"], ["12", "8"], []])
@@ -126,6 +133,7 @@ def test_micro_batches_and_remat_do_not_change_the_run(whole, tmp_path):
         ({"method__name": "duo"}, r"method_name|method.name='duo'"),
         ({"train__batch_size": 16}, "train.batch_size=16"),
         ({"data__tokenizer": "openai-community/gpt2"}, "other data: .*data.tokenizer="),
+        ({"train__init_from": str(REFERENCE / "duo.ckpt")}, "train.init_from="),
         ({"train__steps": 5}, "at step 12, past train.steps=5"),
     ],
 )
@@ -148,7 +156,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_kept(whole, run, tmp_path, par
         if file.is_file():
             file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     before = snapshot(run)
-    with pytest.raises(UserError, match=r"checkpoints/12 is damaged.*Move that folder"):
+    with pytest.raises(UserError, match=r"checkpoints/12 cannot be read.*move that folder"):
         sflm_jax.train(workdir=run)
     assert snapshot(run) == before
     (run / "checkpoints" / "12").rename(tmp_path / "damaged")
@@ -163,7 +171,7 @@ def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(whole, run, monkeyp
     shutil.rmtree(run / "checkpoints" / "12")
     with monkeypatch.context() as patch:
         patch.setattr(ocp.StandardCheckpointHandler, "async_save", no_room)
-        with pytest.raises(UserError, match=r"Cannot write a checkpoint.*No space left"):
+        with pytest.raises(UserError, match=r"Cannot write a checkpoint.*no space left"):
             sflm_jax.train(workdir=run, overrides={"train.keep_checkpoints": 1})
     assert storage.read_model(run).step == 8
     sflm_jax.train(workdir=run)
@@ -173,6 +181,48 @@ def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(whole, run, monkeyp
 def test_a_second_job_in_the_folder_is_refused(run):
     with filelock.FileLock(run / ".lock"), pytest.raises(UserError, match="Another job"):
         sflm_jax.train(workdir=run)
+
+
+def test_in_a_bucket_the_older_job_stops_once_a_newer_one_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr("sflm_jax.paths.is_remote", lambda _: True)
+    with Logs(epath.Path(tmp_path), 0) as older:
+        older.write(1, {"loss": 1.0})
+        older.flush()
+        newer = Logs(epath.Path(tmp_path), 1)
+        older.write(2, {"loss": 2.0})
+        with pytest.raises(UserError, match="taken over"):
+            older.flush()
+        monkeypatch.setattr(older, "flush", lambda: None)
+    with newer:
+        newer.write(2, {"loss": 3.0})
+    assert [line["loss"] for line in logged(tmp_path)] == [1, 3]
+
+
+def test_a_forgotten_flag_deletes_no_checkpoints(run, tmp_path):
+    sflm_jax.train("text", run, tiny(tmp_path, train__steps=16, train__keep_checkpoints=None))
+    sflm_jax.train("text", run, tiny(tmp_path, train__steps=20))
+    assert len(list((run / "checkpoints").iterdir())) == 5
+
+
+def test_the_logs_of_a_run_without_checkpoints_are_kept(whole, run, tmp_path):
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match="seed=2"):
+        sflm_jax.train(workdir=run, overrides={"seed": 2})
+    sflm_jax.train(workdir=run)
+    assert (run / "metrics-until-12.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
+
+
+def test_a_masked_model_of_text_fits_pairs_and_keeps_its_mask_row(tmp_path, monkeypatch):
+    text = config.resolve(config.read_config("text"), tiny(tmp_path, method__name="mdlm"))
+    spec = text.spec(data.make_codec(text.data))
+    params = jax.tree.map(
+        lambda x: np.random.default_rng(0).random(x.shape), spec.network.param_shapes()
+    )
+    source = storage.StoredModel(spec=spec, params=params, learned=None, weights="ema", step=0)
+    monkeypatch.setattr(storage, "read_model", lambda _: source)
+    pairs = config.resolve(text.to_dict(), {"data.task": "pairs", "train.init_from": "x"})
+    table = source_model(pairs, data.make_codec(pairs.data)).params["table"]
+    np.testing.assert_array_equal(table, params["table"][[*range(258), 257]])
 
 
 def test_a_non_finite_step_changes_nothing_but_the_count():
@@ -241,10 +291,13 @@ def test_sample_eval_and_export_need_only_the_work_folder(run, tmp_path, capsys)
     assert results["raw"]["metrics"] != results["ema"]["metrics"]
     assert (results["raw"]["step"], results["raw"]["sample"]["seed"]) == (12, 0)
 
+    older = sflm_jax.evaluate(run, model=run / "checkpoints" / "8")
+    assert older["validation_loss"] > results["ema"]["metrics"]["validation_loss"]
+
     export = (run / "export").rename(tmp_path / "export")
     shutil.rmtree(run)
     capsys.readouterr()
-    arguments = ["--mode=sample", "--prompt=the q", "--prompt=fox", "--config.sample.steps=3"]
+    arguments = ["--mode=sample", "--prompt=the q", "--prompt=fox"]
     assert main.main([f"--model={export}", *arguments]) == 0
     assert capsys.readouterr().out == printed
 

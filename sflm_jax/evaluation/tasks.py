@@ -19,6 +19,7 @@ _HEADLINES = {
     "perplexity": ".2f",
     "perplexity_bound": ".2f",
     "validation_loss": ".4f",
+    "loss": ".4f",
 }
 
 

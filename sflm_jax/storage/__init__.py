@@ -28,14 +28,6 @@ def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
     return checkpoints.read_model(checkpoint, ema=ema)
 
 
-def export(source: paths.PathLike, destination: paths.PathLike) -> None:
-    """Writes any model that loads as a self-contained folder."""
-    ema, raw = read_model(source, ema=True), read_model(source, ema=False)
-    if ema.step != raw.step:
-        raise UserError(f"{source} saved a checkpoint while it was being exported. Try again.")
-    exports.write(paths.resolve(destination), ema, raw)
-
-
 def _download(url: str) -> epath.Path:
     """hf://OWNER/REPO/FILE.ckpt, or hf://OWNER/REPO[/FOLDER] for an export."""
     import huggingface_hub
@@ -56,4 +48,4 @@ def _download(url: str) -> epath.Path:
         return epath.Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns)) / inside
 
 
-__all__ = ["ModelSpec", "StoredModel", "export", "read_model"]
+__all__ = ["ModelSpec", "StoredModel", "read_model"]

@@ -15,10 +15,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
+from sflm_jax import paths
 from sflm_jax.errors import UserError
 from sflm_jax.storage.spec import ModelSpec, StoredModel
 
-logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax reports routine events as warnings.
+# Orbax logs routine events as warnings, and prints a traceback for each error that it also raises.
+logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+
+_NOT_THE_FILES = (TimeoutError, ConnectionError, MemoryError, jax.errors.JaxRuntimeError)
 
 
 class Checkpoints:
@@ -46,8 +50,10 @@ class Checkpoints:
     def _writing(self) -> Iterator[None]:
         try:
             yield
+        except _NOT_THE_FILES:
+            raise
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk.
-            raise UserError(
+            raise _fault(self._directory)(
                 f"Cannot write a checkpoint to {self._directory} ({_summary(error)}). The earlier "
                 "ones are intact: mend the cause and run the same command again."
             ) from error
@@ -91,6 +97,7 @@ def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
         learned=None if schedule is None else read("schedule", schedule).table,
         weights="ema" if ema else "raw",
         step=about["step"],
+        settings=about["settings"],
     )
 
 
@@ -98,12 +105,21 @@ def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
 def _reading(checkpoint: epath.Path) -> Iterator[None]:
     try:
         yield
+    except _NOT_THE_FILES:
+        raise
     except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-        raise UserError(
-            f"The checkpoint {checkpoint} is damaged ({_summary(error)}). Nothing was changed. "
-            "Move that folder out of the run to go on from the checkpoint before it."
+        raise _fault(checkpoint)(
+            f"The checkpoint {checkpoint} cannot be read ({_summary(error)}). Nothing was changed. "
+            "If it is damaged, move that folder out of the run to go on from the one before it."
         ) from error
 
 
+def _fault(path: epath.Path) -> type[Exception]:
+    """A bucket's faults often pass, and launchers retry on anything but a UserError."""
+    return OSError if paths.is_remote(path) else UserError
+
+
 def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).splitlines()[0][:200] if str(error) else ''}"
+    if "No space left" in str(error):  # TensorStore says so at the end of a page of detail.
+        return "no space left on the disk"
+    return f"{type(error).__name__}: {str(error)[:200]}"

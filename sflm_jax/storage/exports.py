@@ -1,7 +1,6 @@
 """Exports: a folder of safetensors and JSON that needs nothing else to sample."""
 
 import json
-import uuid
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +8,7 @@ import safetensors.numpy
 from etils import epath
 from flax import traverse_util
 
+from sflm_jax import paths
 from sflm_jax.errors import UserError
 from sflm_jax.storage.spec import ModelSpec, StoredModel
 
@@ -45,22 +45,17 @@ with `ema=False`.
 
 
 def write(folder: epath.Path, ema: StoredModel, raw: StoredModel) -> None:
-    """The folder appears whole or not at all, and never takes the place of other files."""
+    """Never takes the place of other files. The folder is an export once its description is in."""
     files = _files(ema, raw)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        if all((folder / n).exists() and (folder / n).read_bytes() == files[n] for n in files):
-            return
+
+    def is_ours(path: epath.Path) -> bool:
+        same = path.name in files and path.read_bytes() == files[path.name]
+        return same or path.name.startswith(".")
+
+    if folder.exists() and not (folder.is_dir() and all(map(is_ours, folder.iterdir()))):
         raise UserError(f"{folder} holds other files. Remove it, or choose another --output.")
-    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    partial.mkdir(parents=True)
-    try:
-        for name, content in files.items():
-            (partial / name).write_bytes(content)
-        if folder.exists():
-            folder.rmdir()
-        partial.replace(folder)
-    finally:
-        partial.rmtree(missing_ok=True)
+    for name in sorted(files, key=lambda name: name == DESCRIPTION):
+        paths.write_atomically(folder / name, files[name])
 
 
 def read(folder: epath.Path, *, ema: bool) -> StoredModel:
@@ -68,7 +63,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
         saved = json.loads((folder / DESCRIPTION).read_bytes())
         if "tokenizer" in saved["codec"]:
             saved["codec"]["tokenizer"] = (folder / _TOKENIZER).read_bytes().decode()
-        spec, step = ModelSpec.from_dict(saved), saved["step"]
+        spec, step, sample = ModelSpec.from_dict(saved), saved["step"], saved["sample"]
         learned = json.loads((folder / _SCHEDULE).read_bytes())["learned_alpha"]
         weights = folder / f"{'ema' if ema else 'raw'}.safetensors"
         arrays = safetensors.numpy.load(weights.read_bytes())
@@ -82,6 +77,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
         learned=None if learned is None else jnp.array(learned),
         weights="ema" if ema else "raw",
         step=step,
+        settings={"sample": sample},
     )
 
 
@@ -92,7 +88,7 @@ def _files(ema: StoredModel, raw: StoredModel) -> dict[str, bytes]:
         arrays = {name: np.ascontiguousarray(array) for name, array in flat.items()}
         files[f"{stored.weights}.safetensors"] = safetensors.numpy.save(arrays)
 
-    saved = {**spec.to_dict(), "step": ema.step}
+    saved = {**spec.to_dict(), "step": ema.step, "sample": ema.settings.get("sample", {})}
     if "tokenizer" in saved["codec"]:
         files[_TOKENIZER] = saved["codec"]["tokenizer"].encode()
         saved["codec"]["tokenizer"] = _TOKENIZER

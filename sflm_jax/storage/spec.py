@@ -67,6 +67,15 @@ def same_tokens(one: Codec, other: Codec) -> bool:
     return one.vocabulary.size == other.vocabulary.size and len(set(spellings)) == 1
 
 
+def check_tokens(model: Codec, given: Codec, name: str) -> None:
+    if not same_tokens(model, given):
+        raise UserError(
+            f"{name} was trained with other tokens ({model.vocabulary.size:,} of them, against the "
+            f"data's {given.vocabulary.size:,}). Set data.tokenizer to the model's; an export "
+            "holds it as tokenizer.json."
+        )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StoredModel:
     spec: ModelSpec
@@ -74,6 +83,7 @@ class StoredModel:
     learned: schedules.Table | None  # The adaptive schedule, if the model has one.
     weights: Literal["ema", "raw"]
     step: int
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of its run, where known.
 
     def __post_init__(self) -> None:
         # A model that lacks some of its weights would still sample, and give nonsense.

@@ -3,13 +3,16 @@
 import dataclasses
 import json
 import os
+import time
 from typing import Any, Self
 
 from etils import epath
 
 from sflm_jax import paths
 from sflm_jax.errors import UserError
-from sflm_jax.training.workdir import METRICS
+from sflm_jax.training.workdir import METRICS, take_over
+
+_FLUSH_SECONDS = 30
 
 
 @dataclasses.dataclass
@@ -48,9 +51,14 @@ class Logs:
     def __init__(self, workdir: epath.Path, step: int) -> None:
         from tensorboardX import SummaryWriter  # Slow to import.
 
-        self._path = workdir / METRICS
-        self._lines = [json.dumps(m) + "\n" for m in read_metrics(workdir) if m["step"] <= step]
+        self._path, self._check_owner = workdir / METRICS, take_over(workdir)
+        old = read_metrics(workdir)
+        if old and not step:  # Perhaps of a finished run whose checkpoints were cleared away.
+            kept = workdir / f"metrics-until-{old[-1]['step']}.jsonl"
+            paths.write_atomically(kept, self._path.read_bytes())
+        self._lines = [json.dumps(metrics) + "\n" for metrics in old if metrics["step"] <= step]
         paths.write_atomically(self._path, "".join(self._lines))
+        self._flushed = time.monotonic()
         events = os.fspath(workdir / "tensorboard")
         self._board = SummaryWriter(events, purge_step=(self.last_step or 0) + 1)
 
@@ -60,18 +68,28 @@ class Logs:
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         self._lines.append(json.dumps({"step": step, **metrics}) + "\n")
-        if paths.is_remote(self._path):  # An object in a bucket can only be replaced.
-            self._path.write_text("".join(self._lines))
-        else:
-            with open(self._path, "a", encoding="utf-8") as file:
-                file.write(self._lines[-1])
         for name, value in metrics.items():
             if isinstance(value, int | float):
                 self._board.add_scalar(name, value, step)
+        if not paths.is_remote(self._path):
+            with open(self._path, "a", encoding="utf-8") as file:
+                file.write(self._lines[-1])
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Call it before a checkpoint, whose earlier lines would never be written again."""
+        if paths.is_remote(
+            self._path
+        ):  # An object in a bucket can only be replaced, and not often.
+            self._check_owner()
+            self._path.write_text("".join(self._lines))
         self._board.flush()
+        self._flushed = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.flush()
         self._board.close()

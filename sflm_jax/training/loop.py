@@ -87,6 +87,7 @@ class Run:
                 tqdm(total=train.steps, initial=self.done, unit="step", **_bar_options(leader))
             )
             # A job may have died between a checkpoint and the log line of the same step.
+            self._unlogged |= self.done == train.steps
             if self._unlogged and sharding.from_leader(
                 self._logs and self._logs.last_step != self.done
             ):
@@ -166,6 +167,8 @@ class Run:
             "window": dataclasses.asdict(self._window),
             "ends_window": ends_window,
         }
+        if self._logs:
+            self._logs.flush()
         self._checkpoints.save(self.done, _parts(self.state), about)
 
     def _report(self) -> None:

@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+from collections.abc import Callable
 
 import jax
 
@@ -17,12 +18,15 @@ _COLLECTIVE = re.compile(
 )
 
 
-def preview(settings: Settings, count: int, platform: str, gibibytes: float) -> str:
+def preview(
+    read_settings: Callable[[], Settings], count: int, platform: str, gibibytes: float
+) -> str:
     """Call it before JAX has started: it stands virtual CPU devices in for the real ones."""
     if not 1 <= count <= MAX_DEVICES or not 0 < gibibytes < math.inf:
         raise UserError(f"--devices must be from 1 to {MAX_DEVICES}, and --memory above 0.")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", count)
+    settings = read_settings()  # It may start JAX.
     spec = settings.spec(data.make_codec(settings.data))
     with devices.targeting(platform):
         plan = next(candidates(settings, spec, int(gibibytes * 2**30)))

@@ -1,8 +1,11 @@
 """A run's folder: who may write in it, and whether a command continues the run that it holds."""
 
 import contextlib
+import dataclasses
 import json
-from collections.abc import Iterator
+import math
+import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
@@ -31,7 +34,7 @@ _ADJUSTABLE = (
     "train.log_every",
     "train.checkpoint_every",
     "train.keep_checkpoints",
-    "train.init_from",
+    "train.init_from=None",
 )
 
 
@@ -59,6 +62,20 @@ def claim(workdir: epath.Path) -> Iterator[None]:
         yield
 
 
+def take_over(workdir: epath.Path) -> Callable[[], None]:
+    """A check to call before each write. A bucket has no locks, so there the newest job wins."""
+    if not paths.is_remote(workdir):
+        return lambda: None
+    owner, token = workdir / ".owner", uuid.uuid4().hex
+    owner.write_text(token)
+
+    def check() -> None:
+        if owner.read_text() != token:
+            raise UserError(f"Another job has taken over {workdir}, so this one stops.")
+
+    return check
+
+
 def saved_settings(workdir: epath.Path) -> dict[str, Any] | None:
     """Those of the last command that trained here."""
     if not (workdir / SETTINGS).exists():
@@ -79,7 +96,9 @@ def save_settings(workdir: epath.Path, settings: Settings) -> None:
 def check_settings(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> None:
     """Refuses settings that would turn the checkpoint's run into a different one."""
     check_version(about["spec"])
-    if changes := [c for c in _changes(about, settings) if not c.startswith(_ADJUSTABLE)]:
+    if changes := [
+        c for c in _changes(about["settings"], settings) if not c.startswith(_ADJUSTABLE)
+    ]:
         raise _another_run(workdir, ", ".join(changes))
     if settings.train.steps < about["step"]:
         raise UserError(
@@ -88,18 +107,38 @@ def check_settings(workdir: epath.Path, about: dict[str, Any], settings: Setting
         )
 
 
+def check_restart(workdir: epath.Path, settings: Settings) -> None:
+    """Without a checkpoint only the same run may start again, since its logs would be replaced."""
+    log, saved = workdir / METRICS, saved_settings(workdir)
+    if saved and log.exists() and log.stat().length:
+        free = tuple(key for key in _ADJUSTABLE if key != "data.")
+        if changes := [c for c in _changes(saved, settings) if not c.startswith(free)]:
+            raise _another_run(workdir, ", ".join(changes))
+
+
+def keeping_as_many(about: dict[str, Any], settings: Settings) -> Settings:
+    """So that a flag forgotten on resuming does not delete checkpoints that were to be kept."""
+    counts = (about["settings"]["train"]["keep_checkpoints"], settings.train.keep_checkpoints)
+    train = dataclasses.replace(
+        settings.train, keep_checkpoints=max(counts, key=lambda n: n or math.inf)
+    )
+    return dataclasses.replace(settings, train=train)
+
+
 def check_data(
     workdir: epath.Path, about: dict[str, Any], settings: Settings, prepared: PreparedData
 ) -> None:
     """Refuses other examples or another tokenizer, but not the same files in another place."""
     codec = codec_from_dict(about["spec"]["codec"])
     if prepared.fingerprint != about["data"] or not same_tokens(codec, prepared.codec):
-        changes = [change for change in _changes(about, settings) if change.startswith("data.")]
+        changes = [
+            change for change in _changes(about["settings"], settings) if change.startswith("data.")
+        ]
         raise _another_run(workdir, f"other data: {', '.join(changes) or 'the files have changed'}")
 
 
-def _changes(about: dict[str, Any], settings: Settings) -> list[str]:
-    before = parsing.flatten(Settings.from_dict(about["settings"]).to_dict())
+def _changes(saved: dict[str, Any], settings: Settings) -> list[str]:
+    before = parsing.flatten(Settings.from_dict(saved).to_dict())
     now = parsing.flatten(settings.to_dict())
     return [f"{k}={now[k]!r} (was {before[k]!r})" for k in now if before.get(k, now[k]) != now[k]]
 

@@ -1,0 +1,35 @@
+"""Files of format 1, as first released. Every later release must open them: never remake them.
+
+`formats/1/run` is four steps of a tiny S-FLM on the shard in `formats/1/data`, `export` is its
+export, and `expected.json` has what that release computed from them.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support import ROOT, logged
+
+import sflm_jax
+
+FORMAT_1 = ROOT / "tests" / "formats" / "1"
+EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("kind", ["run", "export"])
+@pytest.mark.parametrize("weights", ["ema", "raw"])
+def test_a_checkpoint_and_an_export_open_whole(kind, weights):
+    lm = sflm_jax.load(FORMAT_1 / kind, ema=weights == "ema")
+    logits = lm.logits(np.eye(8)[None, :2], [0.1])
+    np.testing.assert_allclose(logits, EXPECTED[f"logits_{weights}"], atol=1e-5)
+    np.testing.assert_allclose(lm.learned[::100], EXPECTED["schedule"], atol=1e-7)
+
+
+def test_a_run_resumes_on_its_prepared_shard(tmp_path, monkeypatch):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    monkeypatch.delattr("sflm_jax.data.generator.generate")  # So only the shard can supply data.
+    more = {"train.steps": 8, "data.cache_dir": str(tmp_path / "data")}
+    sflm_jax.train(workdir=tmp_path / "run", overrides=more)
+    losses = [line["loss"] for line in logged(tmp_path / "run")]
+    assert losses == pytest.approx(EXPECTED["losses"], rel=1e-4)
