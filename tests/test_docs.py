@@ -26,7 +26,10 @@ def test_every_link_between_pages_leads_somewhere():
     for page in PAGES:
         for name, anchor in re.findall(r"\]\(([\w/.-]+\.md)#?([\w-]*)\)", page.read_text()):
             headings = re.findall(r"^#+ (.+)", (page.parent / name).read_text(), re.MULTILINE)
-            assert anchor in {"", *(h.lower().replace(" ", "-") for h in headings)}, (page, anchor)
+            assert anchor in {
+                "",
+                *(h.lower().replace(" ", "-").replace("'", "") for h in headings),
+            }, (page, anchor)
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
