@@ -117,7 +117,11 @@ def row(name: str, case: Case, results: dict[str, dict[str, Any]], rate: float) 
     work = flops(case)
     share = f"{work / medians['ours'] / rate:.0%}" if work and "ours" in medians else "-"
     first = " / ".join(f"{r['first_call']:.0f}" if r else "-" for r in results.values())
-    speed = f"{case['batch'] * case['length'] / medians['ours']:,.0f}" if "ours" in medians else "-"
+    speed = (
+        f"{case['batch'] * case['length'] / calls / medians['ours']:,.0f}"
+        if "ours" in medians
+        else "-"
+    )
     return f"| {' | '.join([name, *cells, speed, share, first])} |"
 
 

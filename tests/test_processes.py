@@ -55,12 +55,15 @@ def test_a_run_passed_between_meshes_and_hosts_matches_one_device(single, tmp_pa
         for later in range(step + 4, 13, 4):
             shutil.rmtree(run / "checkpoints" / str(later))
 
-    # Eight devices on all three axes; then their checkpoint on four hosts, and on one device.
+    # Eight devices on all three axes; then their checkpoint on four hosts, two, and one device.
     finish(start(*command(tmp_path, mesh__fsdp=2, mesh__tensor=2), devices=8))
     back_to(4)
     outputs = [finish(process) for process in hosts(4, command(tmp_path, mesh__fsdp=2))]
     assert ["Resuming" in output for output in outputs] == [True, False, False, False]
-    back_to(8)
+    back_to(4)
+    for process in hosts(2, command(tmp_path)):
+        finish(process)
+    back_to(4)
     sflm_jax.train("text", run, tiny(tmp_path))
     assert_same_run(run, single, 3e-4)
 
