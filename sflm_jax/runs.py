@@ -118,12 +118,13 @@ def sample(job: Job, prompts: Sequence[str]) -> None:
 
 def examples(lm: LanguageModel, settings: Settings, held_out: data.Split) -> list[str]:
     """A few samples to show: from held-out prompts if the task has them."""
-    batch = held_out.take(spread(len(held_out), settings.sample.count))
+    indices = spread(len(held_out), settings.sample.count)
+    batch = held_out.take(indices)
     tokens = lm.fill(np.where(batch.mask, FREE, batch.tokens), settings.sample.options())
     texts = [lm.codec.decode(row) for row in tokens]
     if not isinstance(held_out, SudokuSplit):
         return texts
-    grids = held_out.grids[spread(len(held_out), settings.sample.count), 0]
+    grids = held_out.grids[indices, 0]
     return [_side_by_side("".join(map(str, g)), t) for g, t in zip(grids, texts, strict=True)]
 
 

@@ -79,9 +79,8 @@ class Logs:
 
     def flush(self) -> None:
         """Call it before a checkpoint, whose earlier lines would never be written again."""
-        if paths.is_remote(
-            self._path
-        ):  # An object in a bucket can only be replaced, and not often.
+        # An object in a bucket can only be replaced, and not often.
+        if paths.is_remote(self._path):
             self._check_owner()
             self._path.write_text("".join(self._lines))
         self._board.flush()

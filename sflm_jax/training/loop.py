@@ -153,10 +153,8 @@ class Run:
         return bool(metrics.stop or (self._stop.signal and jax.process_count() == 1))
 
     def _evaluates(self) -> bool:
-        every = self.settings.eval.every
-        return self.done == self.settings.train.steps or (
-            bool(every) and self.done % (every or 1) == 0
-        )
+        last, every = self.settings.train.steps, self.settings.eval.every
+        return self.done == last or (every is not None and self.done % every == 0)
 
     def _save(self, *, ends_window: bool) -> None:
         about = {

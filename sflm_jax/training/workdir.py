@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
-import jax
 from etils import epath
 
-from sflm_jax import parsing, paths
+from sflm_jax import devices, parsing, paths
 from sflm_jax.data import PreparedData, codec_from_dict
 from sflm_jax.errors import UserError
+from sflm_jax.storage import exports
 from sflm_jax.storage.spec import check_version, same_tokens
 from sflm_jax.training.settings import Settings
 
@@ -41,11 +41,11 @@ _ADJUSTABLE = (
 @contextlib.contextmanager
 def claim(workdir: epath.Path) -> Iterator[None]:
     """Makes the folder and keeps other jobs out of it until the block ends, or the process does."""
-    if jax.process_index() > 0:
+    if not devices.is_leader():
         yield
         return
     if not (workdir / SETTINGS).exists():
-        for name in (METRICS, "checkpoints", "sflm_jax.json"):
+        for name in (METRICS, "checkpoints", exports.DESCRIPTION):
             if (workdir / name).exists():
                 raise UserError(f"{workdir} is not a run but holds {name}. Use another --workdir.")
     with contextlib.ExitStack() as stack:
@@ -96,10 +96,7 @@ def save_settings(workdir: epath.Path, settings: Settings) -> None:
 def check_settings(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> None:
     """Refuses settings that would turn the checkpoint's run into a different one."""
     check_version(about["spec"])
-    if changes := [
-        c for c in _changes(about["settings"], settings) if not c.startswith(_ADJUSTABLE)
-    ]:
-        raise _another_run(workdir, ", ".join(changes))
+    _refuse_changes(workdir, about["settings"], settings, _ADJUSTABLE)
     if settings.train.steps < about["step"]:
         raise UserError(
             f"The run in {workdir} is at step {about['step']}, past "
@@ -112,8 +109,7 @@ def check_restart(workdir: epath.Path, settings: Settings) -> None:
     log, saved = workdir / METRICS, saved_settings(workdir)
     if saved and log.exists() and log.stat().length:
         free = tuple(key for key in _ADJUSTABLE if key != "data.")
-        if changes := [c for c in _changes(saved, settings) if not c.startswith(free)]:
-            raise _another_run(workdir, ", ".join(changes))
+        _refuse_changes(workdir, saved, settings, free)
 
 
 def keeping_as_many(about: dict[str, Any], settings: Settings) -> Settings:
@@ -135,6 +131,13 @@ def check_data(
             change for change in _changes(about["settings"], settings) if change.startswith("data.")
         ]
         raise _another_run(workdir, f"other data: {', '.join(changes) or 'the files have changed'}")
+
+
+def _refuse_changes(
+    workdir: epath.Path, saved: dict[str, Any], settings: Settings, allowed: tuple[str, ...]
+) -> None:
+    if changes := [c for c in _changes(saved, settings) if not c.startswith(allowed)]:
+        raise _another_run(workdir, ", ".join(changes))
 
 
 def _changes(saved: dict[str, Any], settings: Settings) -> list[str]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from sflm_jax import devices, sphere
+from sflm_jax import devices, randomness, sphere
 from sflm_jax.vocab.decoding import Decoding, Logits, pick
 from sflm_jax.vocab.tiles import matmul, stored
 
@@ -93,4 +93,4 @@ def project_noise(
         covariance = jnp.matmul(jax.lax.optimization_barrier(table.T), table, precision="highest")
         jitter = 1e-6 * jnp.trace(covariance) / width * jnp.eye(width)
         table = jnp.linalg.cholesky(covariance + jitter).T
-    return jax.vmap(lambda key: jax.random.normal(key, (length, len(table))))(keys) @ table
+    return randomness.each(jax.random.normal, keys, (length, len(table))) @ table
