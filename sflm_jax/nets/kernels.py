@@ -1,4 +1,4 @@
-"""Fused attention on accelerators, which never holds the [length, length] scores."""
+"""Each platform's fused attention, which never holds all the [length, length] scores."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from sflm_jax import devices, sharding
+from sflm_jax.nets.blocked import blocked_attention
 from sflm_jax.nets.settings import Wiring
 
 Heads = Float[Array, "b heads l channels"]
@@ -16,6 +17,8 @@ Heads = Float[Array, "b heads l channels"]
 
 def fused_kernel(dtype: jnp.dtype, length: int, channels: int, wiring: Wiring) -> Any:
     """The kernel for this platform and shape, or None where plain XLA must do."""
+    if not devices.on_accelerator():
+        return blocked if dtype == jnp.float32 and not wiring.attention_cap else None
     if dtype != jnp.bfloat16:
         return None
     if devices.platform() == "tpu" and length % 128 == 0 and channels % 64 == 0:
@@ -29,6 +32,10 @@ def fused_kernel(dtype: jnp.dtype, length: int, channels: int, wiring: Wiring) -
 def run_fused(kernel: Any, q: Heads, k: Heads, v: Heads, scale: float, wiring: Wiring) -> Heads:
     """XLA cannot split a kernel, so each device gets its own examples and heads."""
     return sharding.on_own_heads(functools.partial(kernel, scale=scale, wiring=wiring), q, k, v)
+
+
+def blocked(q: Heads, k: Heads, v: Heads, *, scale: float, wiring: Wiring) -> Heads:
+    return blocked_attention(q * scale, k, v, wiring.causal)
 
 
 def cudnn(q: Heads, k: Heads, v: Heads, *, scale: float, wiring: Wiring) -> Heads:

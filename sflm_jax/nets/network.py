@@ -22,7 +22,8 @@ Params = dict[str, Any]
 
 def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
     """Whether to keep a result for the backward pass. Recomputing the rest beats storing it."""
-    return primitive.name in ("dot_general", "dot_product_attention_fwd_wrapper", "pallas_call")
+    attention = ("name", "dot_product_attention_fwd_wrapper", "pallas_call")  # CPU, GPU and TPU.
+    return primitive.name in ("dot_general", *attention)
 
 
 class Network(nn.Module):

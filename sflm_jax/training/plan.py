@@ -20,6 +20,8 @@ from sflm_jax.vocab.tiles import default_tile_size
 
 _STATE_BYTES = 20  # For each parameter: itself, its EMA, two moments and a gradient.
 _HEADROOM = 0.9
+# A CPU maps its scratch memory afresh for each step, so less of it is also faster.
+_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,7 +136,7 @@ def compile_step(
     """The first plan whose compiled step fits."""
     for plan in candidates(settings, spec, memory):
         try:
-            step = plan.trace_step().lower().compile()
+            step = plan.trace_step().lower().compile(None if devices.on_accelerator() else _FRUGAL)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # TPUs refuse while compiling.
                 raise

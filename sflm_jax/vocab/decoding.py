@@ -75,6 +75,8 @@ def draw(logits: Logits, keys: Key[Array, " n"], scale: float = 1.0) -> Int[Arra
     blocks, (block_keys, id_keys) = _blocks(logits), randomness.split(keys)
     peaks = stored(jnp.maximum(blocks.max(-1, keepdims=True), IMPOSSIBLE))
     mass = stored(jnp.exp(scale * (blocks - peaks))).sum(-1)
+    # It changes no bit, but ends XLA's CPU fusion, which would redo the sum for each later use.
+    mass = jax.lax.reduce_precision(mass, exponent_bits=8, mantissa_bits=23)
     block = draw(scale * (peaks[..., 0] - peaks.max(1)) + jnp.log(mass), block_keys)
     return block * blocks.shape[2] + draw(blocks[jnp.arange(rows), block], id_keys, scale)
 

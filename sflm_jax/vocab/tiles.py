@@ -130,14 +130,13 @@ def sum_losses(
         folded = head.folded()
 
         def visit(sums: Any, live: Array, hidden: Array, weights: Array, *rest: Array) -> Any:
-            losses, pullback = jax.vjp(lambda logits: fn(logits, *rest), folded(hidden))
-            (d_logits,) = pullback(jnp.where(live, weights, 0))
-            d_logits = d_logits.astype(head.kernel.dtype)
+            losses, scale, slopes = _with_slopes(fn, folded(hidden), *rest)
+            scale, slopes = jnp.where(live, weights * scale, 0), slopes.astype(head.kernel.dtype)
             # Without the barrier XLA folds the transpose into a product that is twice as slow.
-            # The row of ones gives the bias's gradient in the same pass.
-            inputs = jax.lax.optimization_barrier(jnp.vstack([hidden.T, jnp.ones(len(hidden))]))
-            d_hidden = matmul(d_logits, head.kernel.T)
-            return sums + matmul(inputs, d_logits), (weights * losses, d_hidden)
+            # The last row gives the bias's gradient in the same pass.
+            inputs = jax.lax.optimization_barrier(jnp.vstack([hidden.T * scale, scale]))
+            d_hidden = scale[:, None] * stored(matmul(slopes, head.kernel.T))
+            return sums + matmul(inputs, slopes), (weights * losses, d_hidden)
 
         zeros = jnp.zeros((len(head.kernel) + 1, head.kernel.shape[1]))
         sums, (losses, d_hidden) = _fold_tiles(visit, zeros, head, *batch)
@@ -153,6 +152,23 @@ def sum_losses(
     batch = (weights != 0, hidden, weights.astype(jnp.float32), *per_position)
     totals, losses = sharding.on_each_device(local, head, batch)
     return Loss(totals.sum(), jax.lax.stop_gradient(losses))
+
+
+def _with_slopes(
+    fn: Callable[..., Float[Array, " n"]], logits: Float[Array, "n v"], *rest: Array
+) -> tuple[Float[Array, " n"], Float[Array, " n"], Float[Array, "n v"]]:
+    """Each row's loss, and its gradient in the logits as a factor times a row.
+
+    Cross-entropy leaves the softmax's division to that factor, which saves a pass over the tile.
+    """
+    if fn is not cross_entropy:
+        losses, pullback = jax.vjp(lambda logits: fn(logits, *rest), logits)
+        return losses, jnp.ones_like(losses), pullback(jnp.ones_like(losses))[0]
+    targets, peak = (jnp.arange(len(logits)), *rest), logits.max(-1)
+    gap, logits = stored((peak - logits[targets], logits))
+    odds = stored(jnp.exp(logits - peak[:, None]))
+    total = odds.sum(-1)
+    return jnp.log(total) + gap, 1 / total, odds.at[targets].add(-total)
 
 
 def _fold_tiles(
