@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sflm_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from sflm_jax import sphere
+    from sflm_jax import plots, sphere
     from sflm_jax.config import default_config
     from sflm_jax.model import LanguageModel, load
     from sflm_jax.runs import evaluate, export, train
@@ -18,6 +18,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "plots",
     "sphere",
     "train",
 ]
@@ -34,8 +35,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "sphere":
-        return importlib.import_module("sflm_jax.sphere")
+    if name in ("plots", "sphere"):
+        return importlib.import_module(f"sflm_jax.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"sflm_jax.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'sflm_jax' has no attribute {name!r}")

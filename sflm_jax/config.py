@@ -13,6 +13,7 @@ from flax import traverse_util
 from sflm_jax import parsing, paths
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
+from sflm_jax.recipes import RECIPES
 from sflm_jax.training.settings import Settings
 
 Config: TypeAlias = paths.PathLike | ml_collections.ConfigDict
@@ -22,13 +23,18 @@ _PACKAGE = pathlib.Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def default_config(base: Config | None = None) -> ml_collections.ConfigDict:
+def default_config(
+    base: Config | None = None, recipe: str | None = None
+) -> ml_collections.ConfigDict:
     """Every key at its default, or as another config has it. Locked, so a misspelt key fails."""
-    if base is not None:
-        return ml_collections.ConfigDict(read_config(base), type_safe=False).lock()
-    values = Settings().to_dict()
-    values["method"] |= {name: dataclasses.asdict(method()) for name, method in METHODS.items()}
-    return ml_collections.ConfigDict(values, type_safe=False).lock()
+    if base is None:
+        values = Settings().to_dict()
+        values["method"] |= {name: dataclasses.asdict(kind()) for name, kind in METHODS.items()}
+    else:
+        values = read_config(base)
+    config = ml_collections.ConfigDict(values, type_safe=False).lock()
+    config.update_from_flattened_dict(with_recipe({"recipe": recipe}))
+    return config
 
 
 def read_config(config: Config) -> dict[str, Any]:
@@ -56,11 +62,21 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     """Merges nested or dotted values over the defaults; later layers win."""
     values = parsing.flatten(default_config().to_dict())
     for layer in layers:
-        for key, value in parsing.flatten(layer).items():
+        for key, value in with_recipe(layer).items():
             if key not in values:
-                raise parsing.unknown_key(key, values)
+                raise parsing.unknown_key(key, [*values, "recipe"])
             values[key] = value
     nested = traverse_util.unflatten_dict(values, ".")
     for name, method in METHODS.items():  # A wrong value is wrong under another method too.
         parsing.build(method, nested["method"].get(name, {}), f"method.{name}.")
     return Settings.from_dict(nested)
+
+
+def with_recipe(layer: Mapping[str, Any], only: str = "") -> dict[str, Any]:
+    """Dotted keys, with `recipe` spelled out as its keys that start with `only`. Others win."""
+    values = parsing.flatten(layer)
+    if (name := values.pop("recipe", None)) is None:
+        return values
+    if str(name) not in RECIPES:
+        raise UserError(f"There is no recipe {name!r}; choose from {', '.join(RECIPES)}.")
+    return {key: value for key, value in RECIPES[name].items() if key.startswith(only)} | values

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from sflm_jax.errors import UserError
-from sflm_jax.paths import cache_root
+from sflm_jax.paths import PathLike, cache_root
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
 
@@ -58,6 +58,13 @@ def cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def profiling(folder: PathLike) -> contextlib.AbstractContextManager[None]:
+    """Records a trace under FOLDER/tensorboard/plugins/profile."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow the host, and bury the device's events.
+    return jax.profiler.trace(f"{folder}/tensorboard", profiler_options=options)
 
 
 def join_hosts(coordinator: str | None, count: int | None, index: int | None) -> None:

@@ -9,10 +9,11 @@ import ml_collections
 from etils import epath
 
 from sflm_jax import config as configs
-from sflm_jax import devices, paths, storage
+from sflm_jax import data, devices, paths, storage
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.model import LanguageModel
+from sflm_jax.storage.spec import check_tokens
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
 
@@ -42,26 +43,28 @@ class Job:
                 raise UserError(f"{self.folder} holds no run to resume. Name a --config.")
             return configs.resolve(saved, self.overrides)
         values = configs.read_config(self.config)
-        settings = configs.resolve(values, self.overrides)
-        if not settings.train.init_from:
-            return settings
-        # To fine-tune, the method and the network are the source's, unless a flag says otherwise.
-        source = storage.read_model(settings.train.init_from)
-        return configs.resolve(values, _own_settings(source), self.overrides)
+        settings, implied = configs.resolve(values, self.overrides), {}
+        if settings.train.init_from:  # The method and the network are then the source's.
+            implied = _own_settings(storage.read_model(settings.train.init_from))
+            settings = configs.resolve(values, implied, self.overrides)
+        if settings.data.task == "sudoku" and not settings.method.sees_prompt:
+            implied["data.sudoku.in_place"] = False  # It would not know which digits are clues.
+        return configs.resolve(values, implied, self.overrides)
 
     def stored_model(self, ema: bool | None = None) -> tuple[storage.StoredModel, Settings]:
         """To sample, evaluate or export. The settings are the model's run's, then a named config's
         `sample` and `eval` (all of it, for another model), then the overrides."""
         named = {} if self.config is None else configs.read_config(self.config)
         source = self.model or self.folder
+        overrides = configs.with_recipe(self.overrides, only="sample.")  # The weights are trained.
         latest = None if self.model else saved_settings(self.folder)
         if not self.model:
             named = {key: named[key] for key in ("sample", "eval") if key in named}
         if ema is None:
-            ema = configs.resolve(latest or {}, named, self.overrides).sample.ema
+            ema = configs.resolve(latest or {}, named, overrides).sample.ema
         stored = storage.read_model(source, ema=ema)
         own = _own_settings(stored) | {"sample.ema": ema}
-        settings = configs.resolve(latest or stored.settings, named, own, self.overrides)
+        settings = configs.resolve(latest or stored.settings, named, own, overrides)
         name, heads = stored.spec.method_name, stored.spec.model.heads
         if (settings.method_name, settings.model.heads) != (name, heads):
             raise UserError(
@@ -75,6 +78,22 @@ class Job:
         stored, settings = self.stored_model()
         mesh = configs.resolve(self.overrides).mesh  # The run's was for other devices.
         return LanguageModel(stored, mesh), settings
+
+
+def held_out(lm: LanguageModel, settings: Settings) -> data.Split:
+    """The validation examples of the settings' data, checked against the model."""
+    if settings.data.task != lm.codec.task or not (settings.data.path or lm.codec.task == "sudoku"):
+        raise UserError(
+            f"This needs the model's {lm.codec.task} data. Name it with --config and "
+            "--config.data.path, or give a --prompt to sample."
+        )
+    prepared = data.prepare(settings.data)
+    check_tokens(lm.codec, prepared.codec, "The model")
+    layouts = [codec.to_dict() | {"tokenizer": None} for codec in (lm.codec, prepared.codec)]
+    for key, value in layouts[0].items():
+        if layouts[1][key] != value:
+            raise UserError(f"The model has {key}={value!r}, but the data has {layouts[1][key]!r}.")
+    return prepared.validation
 
 
 def _own_settings(stored: storage.StoredModel) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The command line: flags to a mode."""
 
 import argparse
+import dataclasses
 import os
 import sys
 import traceback
@@ -20,6 +21,8 @@ examples:
   python -m sflm_jax.main --config=quickstart
   python -m sflm_jax.main --config=text --config.data.path=corpus.txt --config.method.name=mdlm
   python -m sflm_jax.main --workdir=runs/text --mode=sample --prompt="Once upon a time"
+  python -m sflm_jax.main --workdir=runs/text --mode=sample --prompts=in.txt --output=out.jsonl
+  python -m sflm_jax.main --config=sudoku --config.recipe=best
   python -m sflm_jax.main --config=owt --mode=plan --devices=256
 """
 
@@ -38,8 +41,16 @@ def _parser() -> argparse.ArgumentParser:
     modes = ["train", "prepare", "sample", "eval", "export", "plan"]
     add("--mode", choices=modes, default="train", help="train, the default, resumes if it can")
     add("--model", help="sample, eval, export: an export, a .ckpt or hf://..., in place of the run")
-    add("--prompt", action="append", default=[], help="sample: a prompt; may be repeated")
-    add("--output", help="export: the folder to write (default: WORKDIR/export)")
+    add("--output", help="sample: the file to write; export: the folder (default: WORKDIR/export)")
+    add("--profile", action="store_true", help="train, sample: save a trace in WORKDIR/tensorboard")
+
+    add = parser.add_argument_group("sample").add_argument
+    add("--prompt", action="append", default=[], help="a prompt or a puzzle; may be repeated")
+    add(
+        "--prompts", metavar="FILE", help="one a line, or .jsonl with `prompt`; - is standard input"
+    )
+    add("--format", choices=["text", "jsonl"], help="(default: text, unless --output is .jsonl)")
+    add("--html", metavar="FILE", help="the page that shows each step (default: WORKDIR/samples/)")
 
     add = parser.add_argument_group("plan").add_argument
     add("--devices", type=int, default=8, help="how many devices (default: 8)")
@@ -73,7 +84,8 @@ def read_overrides(flags: Sequence[str]) -> dict[str, str]:
 
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
-    uses = {"model": "sample eval export", "prompt": "sample", "output": "export"}
+    uses = {"model": "sample eval export", "output": "sample export", "profile": "train sample"}
+    uses |= dict.fromkeys(["prompt", "prompts", "format", "html"], "sample")
     for flag, modes in uses.items():
         if getattr(args, flag) and args.mode not in modes.split():
             raise UserError(f"--{flag} is for --mode={modes.replace(' ', ' or ')}.")
@@ -87,13 +99,16 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     job = jobs.Job(config=args.config, workdir=args.workdir, overrides=overrides, model=args.model)
     match args.mode:
         case "train":
-            runs.train(args.config, args.workdir, overrides)
+            runs.train(args.config, args.workdir, overrides, profile=args.profile)
         case "prepare":
             found = data.prepare(job.settings().data)
             sizes = f"{len(found.train):,} training and {len(found.validation):,} validation"
             print(f"{sizes} examples are ready in {found.directory}")
         case "sample":
-            runs.sample(job, args.prompt)
+            from sflm_jax.sample_mode import Request, sample
+
+            names = (field.name for field in dataclasses.fields(Request))
+            sample(job, Request(**{name: getattr(args, name) for name in names}))
         case "eval":
             runs.evaluate(args.workdir, overrides, config=args.config, model=args.model)
         case "export":

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,50 +14,18 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax import devices, parsing, paths, randomness, sampling, sharding, storage, vocab
+from sflm_jax import devices, parsing, paths, randomness, sampling, sharding, storage
 from sflm_jax.data import SudokuCodec
 from sflm_jax.errors import UserError
-from sflm_jax.fields import NonNegativeFloat, Positive, PositiveShare, Seed
 from sflm_jax.methods import Method
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
 from sflm_jax.prompts import Prompt, templates
+from sflm_jax.samples import SampleOptions, Samples
 from sflm_jax.sharding import MeshSettings
-from sflm_jax.vocab.decoding import Velocity
 
 _CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**12, 2**15  # In a default batch, for each device.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SampleOptions:
-    """The keywords of `LanguageModel.generate`."""
-
-    steps: Positive = 64  # Network calls. AR makes one for each token instead.
-    seed: Seed = 0
-    temperature: NonNegativeFloat = 1.0  # 0 takes the likeliest token.
-    velocity: Velocity = "exact"  # Of the flows: the posterior's mean direction, or one draw's.
-    top_k: Positive | None = None
-    top_p: PositiveShare | None = None
-    schedule: Literal["learned", "base"] = "learned"  # The authors' evaluation uses the base one.
-    length: Positive | None = None  # Positions in a sample; None is the training length.
-    batch_size: Positive | None = None  # Samples at a time. It does not change them.
-
-    def decoding(self) -> vocab.Decoding:
-        greedy = self.temperature < 1e-6
-        return vocab.Decoding(
-            temperature=1.0 if greedy else self.temperature,
-            top_p=None if self.top_p == 1 else self.top_p,
-            top_k=1 if greedy else self.top_k,
-            velocity=self.velocity,
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Samples:
-    """One entry for each prompt, the prompt included."""
-
-    text: list[str]
-    tokens: Int[np.ndarray, "b l"]
+_SAMPLER = ("velocity", "renoise", "commit", "settle")
 
 
 class LanguageModel:
@@ -70,6 +40,9 @@ class LanguageModel:
         self.mesh = mesh
         params, self.learned = sharding.put_weights((stored.params, stored.learned), self.mesh)
         self.net = Net.bind(stored.spec.network, params)
+        saved = stored.settings.get("sample", {})
+        departs = any(saved.get(key) for key in _SAMPLER[1:])
+        self.sampler = {key: saved[key] for key in _SAMPLER} if departs else {}
 
     def __repr__(self) -> str:
         return (
@@ -82,21 +55,33 @@ class LanguageModel:
         return devices.computing(self.mesh, self.spec.model.dtype)
 
     def generate(
-        self, prompts: Iterable[Prompt], *, initial: ArrayLike | None = None, **options: Any
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        initial: ArrayLike | None = None,
+        trajectory: bool = False,
+        **options: Any,
     ) -> Samples:
         """Completes each prompt. `SampleOptions` lists the other keywords.
 
         A prompt is text, or a sequence of token ids, pieces of text and None for each position
         to fill in; an empty one samples unconditionally. `initial` takes the place of the starting
-        noise, in the form that `logits` takes.
+        noise, in the form that `logits` takes. `trajectory` records the guess at each step.
+
+        A model whose run re-noises or commits does so here too, as `self.sampler` says, unless
+        the call names `velocity`, `renoise`, `commit` or `settle`.
         """
-        settings = parsing.build(SampleOptions, options)
-        length = settings.length or self.codec.length
+        own = self.sampler if options.keys().isdisjoint(_SAMPLER) else {}
+        settings = parsing.build(SampleOptions, own | options)
+        return self.fill(self.templates(prompts, settings), settings, initial, trajectory)
+
+    def templates(
+        self, prompts: Iterable[Prompt], options: SampleOptions
+    ) -> Int[np.ndarray, "b l"]:
+        length = options.length or self.codec.length
         if not 2 <= length <= self.codec.length:
             raise UserError(f"length={length} must be from 2 to {self.codec.length}, as trained.")
-        rows = templates(self.codec, prompts, length, infills=self.method.infills)
-        tokens = self.fill(rows, settings, initial)
-        return Samples([self.codec.decode(row) for row in tokens], tokens)
+        return templates(self.codec, prompts, length, infills=self.method.infills)
 
     def solve(self, puzzles: Iterable[str], **options: Any) -> list[str]:
         """The model's solution to each Sudoku puzzle, as digits. Takes `generate`'s options."""
@@ -120,25 +105,32 @@ class LanguageModel:
             return _logits(self.method, self.net, noisy, np.broadcast_to(alpha, len(noisy)))
 
     def fill(
-        self, rows: Int[np.ndarray, "b l"], options: SampleOptions, initial: ArrayLike | None = None
-    ) -> Int[np.ndarray, "b l"]:
+        self,
+        rows: Int[np.ndarray, "b l"],
+        options: SampleOptions,
+        initial: ArrayLike | None = None,
+        trajectory: bool = False,
+    ) -> Samples:
         """Generates the FREE positions of templates."""
         if initial is not None:
             if self.net.network.wiring.causal:
                 raise UserError("This method starts from no noise, so it takes no `initial`.")
             initial = self._checked(initial, "initial", rows.shape)
         learned = self.learned if options.schedule == "learned" else None
-        decoding, seed, filled = options.decoding(), np.uint32(options.seed), np.empty_like(rows)
-        for index, _ in self.batches(len(rows), rows.shape[1], options.batch_size):
+        integrate = functools.partial(sampling.integrate, self.method, self.net, learned)
+        decoding, moves, parts = options.decoding(), options.moves(), []
+        for index, real in self.batches(len(rows), rows.shape[1], options.batch_size):
             batch = (index, rows[index], None if initial is None else initial[index])
             with self.computing():
                 places, template, first = sharding.put_batch(batch, self.mesh)
-                keys = randomness.seeded_keys(seed, places)
-                result = sampling.integrate(
-                    self.method, self.net, learned, template, keys, decoding, options.steps, first
-                )
-            filled[index] = sharding.fetch(result.tokens)
-        return filled
+                keys = randomness.seeded_keys(np.uint32(options.seed), places)
+                out = integrate(template, keys, decoding, options.steps, first, moves, trajectory)
+            fetched = jax.tree.map(sharding.fetch, (out.tokens, out.passes, out.frames))
+            parts.append(jax.tree.map(operator.itemgetter(real), fetched))
+        empty = [(rows, np.zeros(0, int), None)]
+        tokens, passes, frames = jax.tree.map(lambda *x: np.concatenate(x), *parts or empty)
+        text = [self.codec.decode(row) for row in tokens]
+        return Samples(text, tokens, passes, frames, rows, self.codec)
 
     def batches(
         self, count: int, length: int, most: int | None

@@ -1,42 +1,54 @@
 """The modes of the command line, as Python functions."""
 
-import dataclasses
 import sys
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from etils import epath
+from jaxtyping import Int
 
 from sflm_jax import data, devices, parsing, paths
 from sflm_jax.config import Config
-from sflm_jax.data.splits import SudokuSplit
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import Evaluator, needs_data, save_result
 from sflm_jax.evaluation.tasks import summary
-from sflm_jax.evaluation.validation import spread
-from sflm_jax.jobs import Job, Overrides
+from sflm_jax.evaluation.validation import example_losses, spread
+from sflm_jax.jobs import Job, Overrides, held_out
 from sflm_jax.model import LanguageModel
+from sflm_jax.samples import Samples
 from sflm_jax.storage import exports
-from sflm_jax.storage.spec import check_tokens
 from sflm_jax.tokens import FREE
+from sflm_jax.training import tracker
 from sflm_jax.training import workdir as folder
 from sflm_jax.training.finetune import source_model
 from sflm_jax.training.logs import read_metrics
 from sflm_jax.training.settings import Settings
+
+if TYPE_CHECKING:
+    from sflm_jax.training.loop import Run
+
+_REPORTED_EXAMPLES = 512
 
 
 def train(
     config: Config | None = None,
     workdir: paths.PathLike | None = None,
     overrides: Overrides | None = None,
+    *,
+    profile: bool = False,
 ) -> LanguageModel:
-    """Prepares the data if needed, trains or resumes, prints samples, and returns the model."""
+    """Prepares the data if needed, trains or resumes, prints samples, and returns the model.
+
+    `profile` records a few steps for TensorBoard's profiler and Perfetto.
+    """
     from sflm_jax.storage import checkpoints  # Orbax takes seconds to import.
     from sflm_jax.training.loop import Run
 
     job = Job(config=config, workdir=workdir, overrides=overrides or {})
     settings, workdir = job.settings(), job.folder
     devices.cache_compilations()
+    if settings.train.wandb:
+        tracker.check_installed()
     if checkpoint := checkpoints.newest(workdir):  # Before the data, which can take hours.
         folder.check_settings(workdir, checkpoints.read_about(checkpoint), settings)
     prepared = data.prepare(settings.data)
@@ -52,17 +64,37 @@ def train(
             folder.check_restart(workdir, settings)
             source = source_model(settings, prepared.codec)
             (run := Run(settings, workdir, prepared)).start(source)
-        _say(
+        say(
             f"{'Resuming' if checkpoint else 'Training'} {settings.method_name} in {workdir} from "
             f"step {run.done}: {run.spec.network.size():,} parameters, "
             f"{len(prepared.train):,} examples, {run.plan.mesh.size} x {devices.platform()}."
         )
-        run.train()
-    lm = run.model()
-    _say("\n\n".join(examples(lm, settings, prepared.validation)))
+        run.train(profile=profile)
+    return _conclude(run)
+
+
+def _conclude(run: "Run") -> LanguageModel:
+    lm, settings, split = run.model(), run.settings, run.data.validation
+    options, reporting = settings.sample.options(), settings.train.report
+    samples = lm.fill(example_rows(split, settings.sample.count), options, trajectory=reporting)
+    say("\n\n".join(describe(samples)))
     if devices.is_leader():
-        _say(f"\nStep {run.done}: {summary(read_metrics(workdir)[-1])}")
+        say(f"\nStep {run.done}: {summary(read_metrics(run.workdir)[-1])}")
+    if reporting:
+        from sflm_jax import report  # Matplotlib is slow to import.
+
+        count = min(settings.eval.examples or _REPORTED_EXAMPLES, _REPORTED_EXAMPLES)
+        losses = example_losses(lm, split, examples=count, seed=0, batch_size=options.batch_size)
+        if devices.is_leader():
+            say(f"Curves and samples are in {report.write(run.workdir, lm, losses, samples)}")
     return lm
+
+
+def is_finished(config: Config, workdir: epath.Path, overrides: Overrides) -> bool:
+    """Whether the folder holds this very run, trained to its last step."""
+    settings = Job(config=config, workdir=workdir, overrides=overrides).settings()
+    saved, steps = folder.saved_settings(workdir), [line["step"] for line in read_metrics(workdir)]
+    return settings.train.steps in steps and Settings.from_dict(saved or {}) == settings
 
 
 def evaluate(
@@ -78,8 +110,8 @@ def evaluate(
     """
     job = Job(config=config, workdir=workdir, overrides=overrides or {}, model=model)
     folder_, (lm, settings) = job.folder, job.open_model()
-    held_out = _held_out(lm, settings) if needs_data(settings.eval, lm.codec.task) else None
-    result = Evaluator(settings.eval, settings.sample.options(), lm.codec, held_out)(lm)
+    split = held_out(lm, settings) if needs_data(settings.eval, lm.codec.task) else None
+    result = Evaluator(settings.eval, settings.sample.options(), lm.codec, split)(lm)
     if not result.metrics:
         raise UserError(
             "There is nothing to evaluate. Set eval.validation, eval.gsm8k or eval.judge."
@@ -87,7 +119,7 @@ def evaluate(
     if devices.is_leader():
         context = settings.to_dict() | ({"source": str(model)} if model else {})
         path = save_result(folder_ / "eval", result, lm, context)
-        _say(f"{lm}\n{summary(result.metrics)}\nSaved with its samples in {path}")
+        say(f"{lm}\n{summary(result.metrics)}\nSaved with its samples in {path}")
     return result.metrics
 
 
@@ -105,27 +137,17 @@ def export_job(job: Job, destination: paths.PathLike) -> None:
     exports.write(paths.resolve(destination), ema, raw)
 
 
-def sample(job: Job, prompts: Sequence[str]) -> None:
-    lm, settings = job.open_model()
-    _say(str(lm), to_stderr=True)
-    if prompts or lm.codec.task == "text":
-        options = dataclasses.asdict(settings.sample.options())
-        texts = lm.generate(prompts or [""] * settings.sample.count, **options).text
-    else:
-        texts = examples(lm, settings, _held_out(lm, settings))
-    _say("\n\n".join(texts))
+def example_rows(split: data.Split, count: int) -> Int[np.ndarray, "b l"]:
+    """Templates for a few samples to show: with held-out prompts if the task has them."""
+    batch = split.take(spread(len(split), count))
+    return np.where(batch.mask, FREE, batch.tokens)
 
 
-def examples(lm: LanguageModel, settings: Settings, held_out: data.Split) -> list[str]:
-    """A few samples to show: from held-out prompts if the task has them."""
-    indices = spread(len(held_out), settings.sample.count)
-    batch = held_out.take(indices)
-    tokens = lm.fill(np.where(batch.mask, FREE, batch.tokens), settings.sample.options())
-    texts = [lm.codec.decode(row) for row in tokens]
-    if not isinstance(held_out, SudokuSplit):
-        return texts
-    grids = held_out.grids[indices, 0]
-    return [_side_by_side("".join(map(str, g)), t) for g, t in zip(grids, texts, strict=True)]
+def describe(samples: Samples) -> list[str]:
+    """Text as it is; a Sudoku beside its puzzle."""
+    if not isinstance(codec := samples.codec, data.SudokuCodec):
+        return samples.text
+    return list(map(_side_by_side, map(codec.puzzle, samples.templates), samples.text))
 
 
 def _side_by_side(puzzle: str, grid: str) -> str:
@@ -134,21 +156,6 @@ def _side_by_side(puzzle: str, grid: str) -> str:
     return "\n".join([title, *(f"{left}     {right}" for left, right in pairs)])
 
 
-def _held_out(lm: LanguageModel, settings: Settings) -> data.Split:
-    if settings.data.task != lm.codec.task or not (settings.data.path or lm.codec.task == "sudoku"):
-        raise UserError(
-            f"This needs the model's {lm.codec.task} data. Name it with --config and "
-            "--config.data.path, or give a --prompt to sample."
-        )
-    prepared = data.prepare(settings.data)
-    check_tokens(lm.codec, prepared.codec, "The model")
-    layouts = [codec.to_dict() | {"tokenizer": None} for codec in (lm.codec, prepared.codec)]
-    for key, value in layouts[0].items():
-        if layouts[1][key] != value:
-            raise UserError(f"The model has {key}={value!r}, but the data has {layouts[1][key]!r}.")
-    return prepared.validation
-
-
-def _say(text: str, *, to_stderr: bool = False) -> None:
+def say(text: str, *, to_stderr: bool = False) -> None:
     if devices.is_leader():
         print(text, file=sys.stderr if to_stderr else sys.stdout, flush=True)

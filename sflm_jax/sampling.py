@@ -1,24 +1,35 @@
 """The one integrator that every method samples with."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sflm_jax import randomness, schedules, vocab
-from sflm_jax.methods.base import Method, Noisy, Step, Tokens
+from sflm_jax.methods.base import Method, Moves, Noisy, Step, Tokens
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys
+from sflm_jax.tokens import FREE
+
+
+class Frames(NamedTuple):
+    """The model's best guess at each network call, and the probability that it gave it."""
+
+    tokens: Int[Array, "b calls l"]
+    confidence: Float[Array, "b calls l"]
 
 
 class Integrated(NamedTuple):
     tokens: Tokens
+    passes: Int[Array, " b"]  # The network calls that each sample needed.
+    frames: Frames | None
     before_last: Noisy  # The input of the last network call.
 
 
-@functools.partial(jax.jit, static_argnames=("method", "steps"))
+@functools.partial(jax.jit, static_argnames=("method", "steps", "record"))
 def integrate(
     method: Method,
     net: Net,
@@ -28,8 +39,13 @@ def integrate(
     decoding: vocab.Decoding,
     steps: int,
     initial: Array | None = None,
+    moves: Moves | None = None,
+    record: bool = False,
 ) -> Integrated:
-    """Fills the FREE positions of `template` in `steps` network calls, from noise or `initial`."""
+    """Fills the FREE positions of `template` in `steps` network calls, from noise or `initial`.
+
+    Calls are skipped once every position of the batch is decided.
+    """
     batch, length = template.shape
     net = method.for_sampling(net)
     alphas = method.alpha(net.network, learned, method.sampling_times(steps, length))
@@ -38,15 +54,48 @@ def integrate(
 
     def at(call: Int[Array, ""] | int) -> Step:
         alpha, next_alpha = jnp.full(batch, alphas[call]), jnp.full(batch, alphas[call + 1])
-        return Step(template, randomness.fold(step_keys, call), decoding, alpha, next_alpha, calls)
+        keys = randomness.fold(step_keys, call)
+        return Step(template, keys, decoding, alpha, next_alpha, calls, moves or Moves())
 
-    def move(noisy: Noisy, call: Int[Array, ""]) -> tuple[Noisy, None]:
-        return method.clamp(net, method.step(net, noisy, at(call)), template), None
+    def known(noisy: Noisy) -> Tokens:
+        return jnp.where(template == FREE, method.decided(net, noisy), template)
 
-    first = at(0)._replace(keys=start_keys)
+    def look(noisy: Noisy, step: Step) -> tuple[Bool[Array, " b"], Frames | None]:
+        undecided = known(noisy) == FREE
+        if not record:
+            return undecided.any(1), None
+        guess, confidence = method.guess(net, noisy, step)
+        frame = jnp.where(undecided, guess, known(noisy)), jnp.where(undecided, confidence, 1)
+        return undecided.any(1), Frames(*(x[:, None] for x in frame))
+
+    def move(noisy: Noisy, call: Int[Array, ""]) -> tuple[Noisy, Any]:
+        def advance(noisy: Noisy) -> Noisy:
+            return method.clamp(net, method.step(net, noisy, at(call)), template)
+
+        busy, frame = look(noisy, at(call))
+        return _only_if(busy.any(), advance, noisy), (busy, frame)
+
+    first, last = at(0)._replace(keys=start_keys), at(calls - 1)
     noisy = (
         method.start(net, first) if initial is None else method.encode(net, initial, first.alpha)
     )
-    noisy, _ = jax.lax.scan(move, method.clamp(net, noisy, template), jnp.arange(calls - 1))
-    tokens = method.finish(net, noisy, at(calls - 1))
-    return Integrated(jnp.where(first.free, tokens, template), noisy)
+    noisy = method.clamp(net, noisy, template)
+    noisy, (were_busy, frames) = jax.lax.scan(move, noisy, jnp.arange(calls - 1))
+    busy, frame = look(noisy, last)
+
+    def finish(tokens: Tokens) -> Tokens:
+        return jnp.where(tokens == FREE, method.finish(net, noisy, last), tokens)
+
+    tokens = _only_if(busy.any(), finish, known(noisy))
+    if frame is not None:
+        frames = jax.tree.map(
+            lambda before, end: jnp.concatenate([before[:, :, 0].swapaxes(0, 1), end], 1),
+            frames,
+            frame._replace(tokens=tokens[:, None]),
+        )
+    return Integrated(tokens, were_busy.sum(0) + busy, frames, noisy)
+
+
+def _only_if(needed: Bool[Array, ""], fn: Callable[[Noisy], Noisy], state: Noisy) -> Noisy:
+    """A loop that runs once or not at all. A `cond` would copy the state, such as AR's cache."""
+    return jax.lax.fori_loop(0, needed.astype(jnp.int32), lambda _, state: fn(state), state)

@@ -21,7 +21,7 @@ _TABLE_DECAY = 0.9
 
 
 def truncation_bound(vocabulary_size: int, width: int, delta: float) -> float:
-    """alpha*: from here on, a token is the nearest embedding with probability 1 - delta.
+    """alpha*: from here on, a token is the nearest embedding with a chance near 1 - delta.
 
     (2 / pi) arcsin sqrt(2 ln(2 (V - 1) / delta) / d), or 1 where the sphere is too small for it.
     """

@@ -18,39 +18,54 @@ from sflm_jax.errors import UserError
 from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Row, Table
 
+_ENDS = ("", "_low", "_high")
+
 
 def sweep(table: Table, workdir: epath.Path, overrides: dict[str, Any]) -> str:
-    from sflm_jax import config, runs
-
     lines = [f"{'row':24}{'published':>10}   ours (95% interval)"]
     for name, row in table.rows.items():
         training, sampling = row.training | overrides, (row.sampling or {}) | overrides
-        settings = config.resolve(config.read_config(table.config), training, sampling)
-        recipe, path = json.dumps(settings.to_dict()), workdir / "results" / f"{name}.json"
-        result = json.loads(path.read_bytes()) if path.exists() else {}
-        if json.dumps(result.get("settings")) != recipe:
-            runs.train(table.config, workdir / row.run, training)
-            metrics = runs.evaluate(workdir / row.run, sampling)
-            result = {"metrics": metrics, "settings": settings.to_dict()}
-            paths.write_atomically(path, json.dumps(result, indent=1))
-        lines.append(f"{name:24}{row.published:>10}   {figure(result['metrics'])}")
+        result = workdir / "results" / f"{name}.json"
+        metrics = run_row(table.config, workdir / row.run, training, sampling, result)
+        lines.append(f"{name:24}{row.published:>10}   {figure(metrics)}")
     return "\n".join(lines)
+
+
+def run_row(
+    name: str, run: epath.Path, training: dict[str, Any], sampling: dict[str, Any], kept: epath.Path
+) -> dict[str, Any]:
+    """Trains and evaluates a config, unless `kept` holds the metrics for these very settings."""
+    from sflm_jax import config, runs
+
+    settings = config.resolve(config.read_config(name), training, sampling).to_dict()
+    result = json.loads(kept.read_bytes()) if kept.exists() else {}
+    if json.dumps(result.get("settings")) != json.dumps(settings):
+        if not runs.is_finished(name, run, training):
+            runs.train(name, run, training)
+        result = {"metrics": runs.evaluate(run, sampling), "settings": settings}
+        paths.write_atomically(kept, json.dumps(result, indent=1))
+    return result["metrics"]
 
 
 def figure(metrics: dict[str, Any]) -> str:
     """Accuracy; or the frontier's perplexity at the target entropy, else at its nearest end."""
-    ends = ("", "_low", "_high")
     if "accuracy" in metrics:
-        return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * metrics[f"accuracy{e}"] for e in ends))
+        return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * metrics[f"accuracy{e}"] for e in _ENDS))
+    if (found := at_entropy(metrics, TARGET_ENTROPY)) is None:
+        return "not measured"
+    return "{:.1f} ({:.1f} to {:.1f}) at entropy {:.2f}".format(*found)
+
+
+def at_entropy(metrics: dict[str, Any], target: float) -> tuple[float, ...] | None:
+    """Perplexity, its interval, and the entropy nearest to the target that the frontier has."""
     points = [p for p in metrics.get("frontier", [metrics]) if "generative_perplexity" in p]
     if not points:
-        return "not measured"
+        return None
     points.sort(key=lambda point: point["entropy"])
     entropies = [point["entropy"] for point in points]
-    entropy = np.clip(TARGET_ENTROPY, entropies[0], entropies[-1])
-    logs = (np.log([point[f"generative_perplexity{e}"] for point in points]) for e in ends)
-    values = (np.exp(np.interp(entropy, entropies, log)) for log in logs)
-    return "{:.1f} ({:.1f} to {:.1f})".format(*values) + f" at entropy {entropy:.2f}"
+    entropy = np.clip(target, entropies[0], entropies[-1])
+    logs = (np.log([point[f"generative_perplexity{end}"] for point in points]) for end in _ENDS)
+    return *(float(np.exp(np.interp(entropy, entropies, log))) for log in logs), float(entropy)
 
 
 def commands(config: str, row: Row, workdir: str, overrides: dict[str, Any]) -> Iterator[str]:

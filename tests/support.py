@@ -22,7 +22,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"no real data at 
 METHODS = ["sflm", "ar", "mdlm", "duo", "flm", "candi"]
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
 
-# With configs/text.py: every moving part (dropout, prompts, refits) at the smallest size.
+# With configs/text.py: every moving part (dropout, prompts, refits, carry) at the smallest size.
 TINY = {
     "data.length": 16,
     "model.width": 32,
@@ -39,6 +39,7 @@ TINY = {
     "train.batch_size": 8,
     "train.log_every": 3,
     "train.checkpoint_every": 4,
+    "train.report": False,
     "eval.examples": 8,
     "sample.steps": 3,
     "sample.count": 1,

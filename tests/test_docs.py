@@ -1,11 +1,17 @@
-"""The manual against the code."""
+"""The manual and the notebook against the code."""
 
 import re
+import shlex
+import subprocess
+import sys
 
-from support import ROOT, SENTENCE, TINY
+import nbclient
+import nbformat
+import pytest
+from support import REFERENCE, ROOT, SENTENCE, TINY, finish, flags, start
 
 import sflm_jax
-from sflm_jax import parsing, runs
+from sflm_jax import main, methods, parsing, runs, sweep
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,7 +25,7 @@ def test_every_setting_is_documented():
 def test_every_flag_in_the_manual_is_a_setting():
     used = {key for page in PAGES for key in re.findall(r"--config\.([a-z_.]+)=", page.read_text())}
     known = parsing.flatten(sflm_jax.default_config().to_dict()).keys()
-    assert len(used) > 5 and used <= known
+    assert len(used) > 5 and used <= {*known, "recipe"}
 
 
 def test_every_link_between_pages_leads_somewhere():
@@ -32,13 +38,82 @@ def test_every_link_between_pages_leads_somewhere():
             }, (page, anchor)
 
 
-def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
-    def tiny_train(config, workdir, overrides):
-        return runs.train(config, workdir, overrides | TINY)
+def blocks(language):
+    for page in PAGES:
+        yield from re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
-    monkeypatch.chdir(tmp_path)
+
+def commands(program):
+    """The arguments of each command in the manual that starts with these words."""
+    for block in blocks("sh"):
+        for command in re.split(r"\n|&&|\|", block.replace("\\\n", " ")):
+            command = command.strip().removeprefix(".venv/bin/")
+            if command.startswith(program):
+                yield shlex.split(command.removeprefix(program), comments=True)
+
+
+TINY_TEXT = TINY | {"data.length": 32}
+TINY_SUDOKU = {key: value for key, value in TINY.items() if key != "data.length"}
+TINY_SUDOKU |= {"data.sudoku.train_puzzles": 8, "data.sudoku.validation_puzzles": 2}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with the files that the manual speaks of."""
+    folder = tmp_path_factory.mktemp("home")
+    for name in ("corpus.txt", "other.txt"):
+        (folder / name).write_text(SENTENCE * 40)
+    (folder / "prompts.txt").write_text("the\nfox\n")
+    (folder / "configs").symlink_to(ROOT / "configs")
+    (folder / "gaussian.py").write_text(next(b for b in blocks("python") if "get_config" in b))
+    return folder
+
+
+def test_the_commands_and_snippets_run_at_a_tiny_size(home, monkeypatch, capsys):
+    monkeypatch.chdir(home)
+    monkeypatch.setitem(methods.METHODS, "gaussian", methods.Method)  # Undone after the test.
+    ran = 0
+    for arguments in commands("python -m sflm_jax.main "):
+        line = " ".join(arguments)
+        if "NAME" in line or "hf://" in line:  # The synopsis, and a download of gigabytes.
+            continue
+        if "--mode=plan" in line:  # It makes virtual devices, so it needs a process of its own.
+            assert "fits in" in finish(start(*arguments, "--config.model.depth=1"))
+            continue
+        small = {} if "--mode" in line else TINY_SUDOKU if "quickstart" in line else TINY_TEXT
+        assert main.main([*arguments, *flags(small)]) == 0, line
+        ran += 1
+    assert ran >= 8 and "Once upon a time" in capsys.readouterr().out
+
+    def tiny_train(config, workdir, overrides):
+        return runs.train(config, workdir, overrides | TINY_TEXT)
+
     monkeypatch.setattr(sflm_jax, "train", tiny_train, raising=False)
-    (tmp_path / "corpus.txt").write_text(SENTENCE * 40)
-    page = (ROOT / "docs" / "python-api.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert re.search(r"\(2, 16\)\nThe.* end", capsys.readouterr().out, re.DOTALL)
+    for block in blocks("python"):
+        block = re.sub("hf://[^\"]*", str(REFERENCE / "sflm_arch.ckpt"), block)
+        block = block.replace("openai-community/gpt2-large", "distilbert/distilgpt2")
+        exec(block, {"texts": ["A cat sat."], "token_rows": [[1, 2, 3]]})
+    assert re.search(r"\(2, 32\)\nThe.* end", capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_commands_for_clusters_and_long_jobs_are_understood():
+    for script, *arguments in commands("python launch/"):
+        command = [sys.executable, ROOT / "launch" / script, "--dry-run", *arguments]
+        assert "--config=owt" in subprocess.check_output(command, text=True)
+    for arguments in commands("python -m sflm_jax.sweep "):
+        assert sweep.main([*arguments, "--list"]) == 0
+    benchmarks = [*commands("python -m benchmarks."), *commands("python benchmarks/")]
+    assert len(benchmarks) > 4
+    for name, *arguments in benchmarks:
+        source = (ROOT / "benchmarks" / name).with_suffix(".py").read_text()
+        assert all(f'"{word}"' in source for word in arguments if word.startswith("--")), name
+
+
+def test_the_notebook_runs(tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks" / "sampling.ipynb", 4)
+    (parameters,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", []))
+    parameters.source += f"\nSUDOKU, TEXT = {TINY_SUDOKU}, {TINY | {'data.length': 48}}"
+    nbclient.execute(notebook, cwd=tmp_path, extra_arguments=["--HistoryManager.enabled=False"])
+    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
+    assert sum("image/png" in data for data in shown) == 4
+    assert sum('type="range"' in data.get("text/html", "") for data in shown) == 2

@@ -12,11 +12,12 @@ from support import SENTENCE, flags, logged
 import sflm_jax
 from sflm_jax import config, data, main, sweep
 from sflm_jax.evaluation import tasks
-from sflm_jax.model import SampleOptions, Samples
+from sflm_jax.samples import SampleOptions, Samples
 from sflm_jax.tables import TABLES
 
 SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 1, "train.batch_size": 4}
 SMALL |= {"train.steps": 2, "sample.steps": 2, "sample.count": 1, "eval.examples": 4}
+SMALL |= {"train.report": False}
 
 
 def parquet(path, **columns):
@@ -94,7 +95,8 @@ class Scripted:
         self.codec, self.rows = codec, np.array(rows)
 
     def generate(self, prompts, **_):
-        return Samples([self.codec.decode(row) for row in self.rows], self.rows)
+        text = [self.codec.decode(row) for row in self.rows]
+        return Samples(text, self.rows, np.ones(len(text)), None, self.rows, self.codec)
 
 
 def test_sudoku_accuracy_needs_every_token_and_validity_only_the_rules():

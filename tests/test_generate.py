@@ -40,11 +40,20 @@ def test_infilling_keeps_the_given_positions_and_reads_those_after_the_gap(name)
     assert (one[:, 1:9] != other[:, 1:9]).any()
 
 
+def test_samples_that_stop_early_do_not_depend_on_batching_either():
+    lm, _ = reference("sflm_dit")
+    options = {"steps": 16, "renoise": 1, "commit": 0.6, "settle": 0.4}
+    whole, split = (lm.generate(PROMPTS, batch_size=n, **options) for n in (5, 2))
+    np.testing.assert_array_equal(whole.tokens, split.tokens)
+    assert whole.passes.tolist() == split.passes.tolist() and whole.passes[2] == 0
+    assert len(set(whole.passes)) > 2
+
+
 def test_new_seeds_temperatures_and_prompts_compile_nothing():
     lm, _ = reference("sflm_dit")
-    lm.generate([[1]], steps=5, top_p=0.9)
+    lm.generate([[1]], steps=5, top_p=0.9, renoise=0.5, commit=0.9)
     compiled = sampling.integrate._cache_size()
-    lm.generate([[2, None, 3]], steps=5, seed=9, temperature=2, top_p=0.5)
+    lm.generate([[2, None, 3]], steps=5, seed=9, temperature=2, top_p=0.5, renoise=1, commit=1)
     assert sampling.integrate._cache_size() == compiled
 
 

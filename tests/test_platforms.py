@@ -6,6 +6,7 @@ import re
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import finish, start
@@ -40,6 +41,22 @@ def test_the_tpu_kernel_equals_plain_attention_in_value_and_gradient(wiring):
     (expected, plain_vjp), (actual, fused_vjp) = jax.vjp(plain, q, k, v), jax.vjp(fused, q, k, v)
     np.testing.assert_allclose(actual, expected, atol=1e-4)
     np.testing.assert_allclose(fused_vjp(weights), plain_vjp(weights), atol=1e-4)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_cpu_kernel_equals_jaxs_attention_in_value_and_gradient(causal):
+    q, k, v, weights = 2 * jax.random.normal(jax.random.key(0), (4, 2, 3, 301, 8))
+
+    def plain(*arrays):
+        arrays = (jnp.swapaxes(x, 1, 2) for x in arrays)
+        return jax.nn.dot_product_attention(*arrays, scale=0.3, is_causal=causal).swapaxes(1, 2)
+
+    def fused(q, k, v):
+        return kernels.blocked(q, k, v, scale=0.3, wiring=Wiring(rows=1, causal=causal))
+
+    (expected, plain_vjp), (actual, fused_vjp) = jax.vjp(plain, q, k, v), jax.vjp(fused, q, k, v)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    np.testing.assert_allclose(fused_vjp(weights), plain_vjp(weights), atol=2e-4)
 
 
 def test_less_memory_gives_smaller_micro_batches_and_then_remat():

@@ -74,7 +74,8 @@ def test_gradients_through_the_slerp(name, remat):
     def loss(params):
         net = Net.bind(lm.net.network.clone(remat=remat), params)
         noisy = lm.method.rotate(net, jnp.float32(theirs["noise"]), *batch)
-        return lm.method.loss(net, noisy, *batch).total / batch[1].sum(), noisy
+        state = lm.method.encode(net, noisy, batch[2])
+        return lm.method.loss(net, state, *batch).total / batch[1].sum(), noisy
 
     grads, noisy = jax.jit(jax.grad(loss, has_aux=True))(lm.net.params)
     assert_trees_close(noisy, theirs["noisy"], 1e-5)
@@ -115,7 +116,7 @@ def test_sphere_trajectories(name, schedule, mode):
         lm.method, lm.net, learned, template(prompt), KEYS, decoding, 8, start
     )
     np.testing.assert_allclose(
-        path.before_last, theirs[f"sample/{schedule}/{mode}/before_last"], atol=1e-5
+        path.before_last.z, theirs[f"sample/{schedule}/{mode}/before_last"], atol=1e-5
     )
 
 
@@ -209,6 +210,7 @@ def test_bfloat16_logits_and_gradients_stay_close_to_float32(name):
     def loss(params):
         net = Net.bind(network, params)
         noisy = lm.method.rotate(net, jnp.float32(theirs["noise"]), *batch)
+        noisy = lm.method.encode(net, noisy, batch[2])
         return lm.method.loss(net, noisy, *batch).total / batch[1].sum()
 
     value, grads = jax.jit(jax.value_and_grad(loss))(lm.net.params)

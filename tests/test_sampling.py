@@ -11,6 +11,7 @@ from support import assert_frequencies
 
 from sflm_jax import sampling, sphere, vocab
 from sflm_jax.methods import duo, flm, mdlm, sflm
+from sflm_jax.methods.base import Moves, Step
 from sflm_jax.nets import Net
 from sflm_jax.tokens import FREE, Vocabulary
 
@@ -37,7 +38,7 @@ def posterior(log_likelihood, *, own=True):
 class ExactSphere(sflm.SFLM):
     def denoise(self, net, noisy, alpha):
         # The path shrinks the angle to the token by 1 - alpha, which fixes the density.
-        angle = jnp.arccos(jnp.clip(noisy @ net.table.T, -1 + 1e-7, 1 - 1e-7))
+        angle = jnp.arccos(jnp.clip(noisy.z @ net.table.T, -1 + 1e-7, 1 - 1e-7))
         start = angle / (1 - alpha[:, None, None])
         density = (WIDTH - 2) * jnp.log(jnp.abs(jnp.sin(start) / jnp.sin(angle)) + 1e-9)
         return posterior(jnp.where(start < np.pi, density, -200 * angle - 100))
@@ -96,3 +97,43 @@ def test_a_given_last_position_yields_the_conditional_distribution():
         ExactMasked(), net, None, template, keys, vocab.Decoding(), 4
     ).tokens
     assert_frequencies(np.bincount(tokens[:, 0], minlength=3), JOINT[:, 1] / JOINT[:, 1].sum())
+
+
+def sample_sphere(steps, count=COUNT, **moves):
+    net = Net(Frame(), {}, UNIT, vocab.Head(jnp.eye(3), jnp.zeros(3)), None)
+    keys, decoding = (
+        jax.random.split(jax.random.key(1), count),
+        vocab.Decoding(velocity="stochastic"),
+    )
+    template = jnp.full((count, 2), FREE)
+    return sampling.integrate(
+        SPHERE, net, None, template, keys, decoding, steps, None, Moves(**moves)
+    )
+
+
+def test_full_renoising_keeps_the_distribution():
+    tokens = sample_sphere(256, renoise=1.0).tokens
+    counts = np.bincount(3 * tokens[:, 0] + tokens[:, 1], minlength=9)
+    assert_frequencies(counts, 0.995 * JOINT.ravel() + 0.005 / 9, 4)
+
+
+@pytest.mark.parametrize("share", [1e-6, 0.3, 1.0])
+def test_renoising_reaches_the_next_level_with_that_share_of_new_noise(share):
+    table = sphere.uniform(jax.random.key(0), (1, 2048))
+    noise = sphere.uniform(jax.random.key(1), (1, 64, 2048))
+    z, template = sphere.slerp(noise, table, 0.2), jnp.full((1, 64), FREE)
+    levels = jnp.array([0.2]), jnp.array([0.3])
+    step = Step(template, jax.random.key(2)[None], vocab.Decoding(), *levels, 1, Moves(share))
+    net = Net(Frame(), {}, table, None, None)
+    after = sflm._advance(net, z, sphere.log_map(z, table), step)
+    np.testing.assert_allclose(np.linalg.norm(after, axis=-1), 1, atol=1e-5)
+    assert (after * table).sum(-1).mean() == pytest.approx(np.sin(0.15 * np.pi), abs=0.01)
+    old_noise = (after * noise).sum(-1).mean() / np.cos(0.15 * np.pi)
+    assert old_noise == pytest.approx(np.sqrt(1 - share), abs=0.01)
+
+
+@pytest.mark.parametrize("moves", [{"commit": 0.999}, {"settle": 0.999}])
+def test_stopping_early_saves_passes_and_keeps_the_samples(moves):
+    whole, early = sample_sphere(256), sample_sphere(256, **moves)
+    assert (whole.passes == 256).all() and 20 < early.passes.mean() < 200
+    assert (early.tokens == whole.tokens).mean() > 0.99

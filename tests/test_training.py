@@ -2,9 +2,11 @@
 
 import dataclasses
 import errno
+import io
 import json
 import re
 import shutil
+import sys
 from unittest import mock
 
 import filelock
@@ -30,6 +32,7 @@ from tensorboardX.proto import event_pb2
 
 import sflm_jax
 from sflm_jax import UserError, config, data, main, methods, sampling, storage
+from sflm_jax.samples import SampleOptions
 from sflm_jax.training.finetune import source_model
 from sflm_jax.training.logs import Logs
 from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_optimizer
@@ -258,13 +261,16 @@ def test_fine_tuning_takes_the_sources_network_and_starts_from_its_weights(tmp_p
         "train.init_from": str(source),
         "train.steps": 1,
         "train.batch_size": 2,
+        "train.report": False,
         "sample.steps": 2,
+        "recipe": "best",
     }
     settings |= {"data.sudoku.train_puzzles": 4, "data.sudoku.validation_puzzles": 2}
     lm, theirs = sflm_jax.train("sudoku", tmp_path / "run", settings), reference("sflm_arch")[0]
     assert lm.spec.model.backbone == "sarch" and lm.codec.length == 180
     # The warm-up's first rate is 0.
-    assert_trees_close((lm.net.params, lm.learned), (theirs.net.params, theirs.learned), 1e-6)
+    wanted = theirs.net.params | {"carry": {"kernel": np.zeros((64, 32))}}
+    assert_trees_close((lm.net.params, lm.learned), (wanted, theirs.learned), 1e-6)
     with pytest.raises(UserError, match="trained with other tokens"):
         sflm_jax.train("text", tmp_path / "other", tiny(tmp_path, train__init_from=str(source)))
 
@@ -302,6 +308,51 @@ def test_sample_eval_and_export_need_only_the_work_folder(run, tmp_path, capsys)
     assert capsys.readouterr().out == printed
 
 
+def test_prompts_from_flags_files_and_standard_input_give_the_same_samples(
+    run, tmp_path, capsys, monkeypatch
+):
+    prompts, typed = ["the q", " é<b>"], "\ufeffthe q\r\n\r\n é<b>".encode()
+    (tmp_path / "in.txt").write_bytes(typed)
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"prompt": p}) for p in prompts))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+    command = [f"--workdir={run}", "--mode=sample"]
+    assert main.main([*command, "--prompts=-", f"--output={tmp_path / 'out.jsonl'}"]) == 0
+    written = (tmp_path / "out.jsonl").read_text()
+    expected = sflm_jax.load(run).generate(prompts, steps=3)
+    lines = [json.loads(line) for line in written.splitlines()]
+    assert [(x["prompt"], x["text"]) for x in lines] == [*zip(prompts, expected.text, strict=True)]
+    for name in ("in.txt", "in.jsonl"):
+        assert main.main([*command, f"--prompts={tmp_path / name}", "--format=jsonl"]) == 0
+        assert capsys.readouterr().out == written
+    (page,) = (run / "samples").iterdir()
+    assert 'type="range"' in page.read_text()
+
+
+def test_generate_uses_the_runs_sampler_unless_another_is_named(whole, monkeypatch):
+    monkeypatch.setattr(lm := sflm_jax.load(whole), "fill", lambda _, options, *__: options)
+    assert lm.generate([""], temperature=0.5).renoise == 1
+    assert lm.generate([""], velocity="exact") == SampleOptions()
+
+
+def test_a_profile_a_report_and_wandb_leave_the_run_as_it_was(whole, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    settings = tiny(tmp_path, train__wandb="mine", train__report=True)
+    with pytest.raises(UserError, match=r"pip install -e '.\[wandb\]'"):
+        sflm_jax.train("text", run := tmp_path / "run", settings)
+    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock(__spec__="found"))
+    sflm_jax.train("text", run, settings, profile=True)
+    assert_same_run(run, whole)
+    assert next(run.glob("tensorboard/plugins/profile/*/*.xplane.pb")).stat().st_size
+    sent = wandb.init.return_value.__enter__.return_value.log.call_args_list
+    assert [call.args[0] for call in sent] == logged(run)
+    report = (run / "report.html").read_text()
+    assert report.count("data:image/png") == 2
+    assert f"validation loss {logged(run)[-1]['validation_loss']:.4f}" in report
+
+    sflm_jax.train("text", run, settings | {"train.report": False})
+    assert len({call.kwargs["id"] for call in wandb.init.call_args_list}) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -325,6 +376,9 @@ def test_sample_eval_and_export_need_only_the_work_folder(run, tmp_path, capsys)
         (["--steps=5"], "no flag --steps"),
         (["--prompt=hello"], "--prompt is for --mode=sample"),
         (["--mode=sample"], "no model at"),
+        (["--mode=sample", "--output={folder}/empty.txt"], "exists already"),
+        (["--workdir={whole}", "--mode=sample", "--prompts={folder}/empty.txt"], "no prompts"),
+        (["--config.recipie=best"], "Did you mean recipe?"),
         (["--workdir={folder}"], "is not a run but holds metrics.jsonl"),
         (["--workdir={whole}", "--mode=sample", "--prompt=" + "x" * 16], "has 17 tokens"),
         (["--workdir={whole}", "--mode=sample", "--config.model.width=64"], "do not fit"),

@@ -10,7 +10,7 @@ from sflm_jax.data.codecs import (
     make_codec,
 )
 from sflm_jax.data.preparation import PreparedData, prepare
-from sflm_jax.data.puzzles import format_grid, parse_puzzle, read_puzzles
+from sflm_jax.data.puzzles import format_grid, parse_puzzle, read_puzzles, scan_puzzles
 from sflm_jax.data.settings import DataSettings, SudokuSettings
 from sflm_jax.data.sources import read_records
 from sflm_jax.data.splits import Batch, Split
@@ -34,6 +34,7 @@ __all__ = [
     "prepare",
     "read_puzzles",
     "read_records",
+    "scan_puzzles",
     "solve",
     "train_batches",
 ]

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from sflm_jax.data.preparation import PreparedData
-from sflm_jax.data.splits import Batch
+from sflm_jax.data.splits import Batch, SudokuSplit
+from sflm_jax.data.sudoku import symmetry_draws
 
 
 def train_batches(
@@ -41,22 +42,31 @@ def train_batches(
             order(epoch)[max(position - epoch * count, 0) : end - epoch * count]
             for epoch in range(position // count, (end - 1) // count + 1)
         ]
-        batch = data.train.take(np.concatenate(indices)[rows])
+        chosen = np.concatenate(indices)[rows]
+        if data.augment and isinstance(data.train, SudokuSplit):
+            each = symmetry_draws(data.train.codec.size)
+            return data.train.take(chosen, _draws(seed, position, batch_size, each)[rows])
+        batch = data.train.take(chosen)
         if not data.prompt_rate:
             return batch
-        masks = _prompt_masks(batch_size, data.codec.length, data.prompt_rate, seed, position)
-        return batch._replace(mask=masks[rows])
+        draws = _draws(seed, position, batch_size, 4)[rows]
+        return batch._replace(mask=_prompt_masks(draws, data.codec.length, data.prompt_rate))
 
     positions = grain.MapDataset.range(start, sys.maxsize, batch_size)
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
     return iter(positions.map(load).to_iter_dataset(options))
 
 
-def _prompt_masks(rows: int, length: int, rate: float, seed: int, position: int) -> np.ndarray:
+def _draws(seed: int, position: int, rows: int, each: int) -> np.ndarray:
+    """Uniform numbers [rows, each] for the examples from this position of the stream on."""
+    steps = -(-each // 4)  # Philox yields four numbers for each step of its counter.
+    bits = np.random.Philox(key=seed, counter=position * steps)
+    return np.random.Generator(bits).random((rows, 4 * steps))[:, :each]
+
+
+def _prompt_masks(draws: np.ndarray, length: int, rate: float) -> np.ndarray:
     """Keeps a prefix clean in a share of the rows, and in half of those a suffix too."""
-    # Philox yields four numbers for each step of its counter: one step for each example.
-    draws = np.random.Generator(np.random.Philox(key=seed, counter=position)).random((4 * rows, 1))
-    prompted, infilled, start, stop = (draws[i::4] for i in range(4))
+    prompted, infilled, start, stop = np.split(draws, 4, 1)
     start = 1 + (start * (length - 1)).astype(int)
     stop = np.where(infilled < 0.5, start + 1 + (stop * (length - 1 - start)).astype(int), length)
     span = (start <= np.arange(length)) & (np.arange(length) < stop)

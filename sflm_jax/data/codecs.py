@@ -79,6 +79,7 @@ class SudokuCodec:
         self._cells = cells if in_place else cells + cells // size  # Their places in a grid's ids.
         self._grid_length = int(self._cells[-1]) + 1
         self._start = 0 if in_place else 2 + self._grid_length  # Of the solution.
+        self.places = self._start + self._cells  # Of the solution's digits in an example.
         self.length = length or self._start + self._grid_length
 
     def encode(self, text: str) -> list[int]:
@@ -100,9 +101,11 @@ class SudokuCodec:
 
     def solution(self, ids: Ids) -> str:
         """The digits of a whole example's solution; 0 where a token is missing or no digit."""
-        ids = np.asarray(ids).tolist()[self._start :]
-        tokens = (ids[place] if place < len(ids) else 0 for place in self._cells)
-        return "".join(str(token) if 0 < token <= self.size else "0" for token in tokens)
+        return self._digits(ids, self.places)
+
+    def puzzle(self, template: Ids) -> str:
+        """The clues that a prompt gives, with 0 for a blank."""
+        return self._digits(template, self._cells + (not self.in_place))
 
     def decode(self, ids: Ids, *, special: bool = False) -> str:
         if not special:
@@ -113,6 +116,11 @@ class SudokuCodec:
     def to_dict(self) -> dict[str, Any]:
         layout = {"size": self.size, "in_place": self.in_place, "length": self.length}
         return {"task": self.task, **layout}
+
+    def _digits(self, ids: Ids, places: np.ndarray) -> str:
+        ids = np.asarray(ids).tolist()
+        tokens = (ids[place] if place < len(ids) else 0 for place in places)
+        return "".join(str(token) if 0 < token <= self.size else "0" for token in tokens)
 
     def _grids(self, digits: np.ndarray) -> np.ndarray:
         ids = np.full((len(digits), self._grid_length), self.size + 1, np.int32)

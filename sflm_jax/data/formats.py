@@ -79,12 +79,18 @@ def open_text(path: PathLike) -> Iterator[TextIO]:
         unzipped: Any = (
             gzip.GzipFile(mode="rb", fileobj=file) if str(path).lower().endswith(".gz") else file
         )
-        try:
-            with io.TextIOWrapper(unzipped, "utf-8-sig") as text:
-                yield text
-        except UnicodeDecodeError as error:
-            near = error.object[max(error.start - 20, 0) : error.end + 20]
-            raise UserError(f"{path} is not UTF-8 near {near!r}. Save it as UTF-8.") from error
+        with as_text(unzipped, path) as text:
+            yield text
+
+
+@contextlib.contextmanager
+def as_text(file: BinaryIO, name: PathLike) -> Iterator[TextIO]:
+    try:
+        with io.TextIOWrapper(file, "utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise UserError(f"{name} is not UTF-8 near {near!r}. Save it as UTF-8.") from error
 
 
 def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record:
@@ -93,8 +99,8 @@ def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record
     for column in columns:
         if column not in row:
             raise UserError(
-                f"{where} has no column {column!r}, only {list(row)}. Name the right one in "
-                "data.text_column, or for pairs in data.prompt_column and data.answer_column."
+                f"{where} has no column {column!r}, only {list(row)}. To train, name the right "
+                "one in data.text_column, or for pairs data.prompt_column and data.answer_column."
             )
         value = "" if row[column] is None else row[column]
         try:

@@ -28,6 +28,7 @@ class PreparedData:
     fingerprint: str  # Of the examples themselves, wherever they came from.
     directory: Path
     prompt_rate: float  # `train_batches` applies it; the splits do not.
+    augment: bool = False  # Likewise.
 
 
 def prepare(settings: DataSettings) -> PreparedData:
@@ -43,6 +44,8 @@ def prepare(settings: DataSettings) -> PreparedData:
         shard, train, validation = _prepare_text(settings, codec)
     # The arrays' checksums stand for the content, and one finished example for the layout.
     content = [shard.arrays, len(train), len(validation), float(settings.prompt_rate)]
+    if augment := settings.task == "sudoku" and settings.sudoku.augment:
+        content.append("augmented")
     layout = [validation.take([0]).tokens.tolist(), codec.vocabulary.size]
     if empty := shard.progress.get("empty"):
         _log.warning("Leaving out %d record(s) of %s that lack text.", empty, settings.path)
@@ -53,6 +56,7 @@ def prepare(settings: DataSettings) -> PreparedData:
         fingerprint=digest([content, layout]),
         directory=shard.directory,
         prompt_rate=settings.prompt_rate,
+        augment=augment,
     )
 
 

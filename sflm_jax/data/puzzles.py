@@ -19,7 +19,7 @@ _BLANKS = str.maketrans("._*", "000")
 
 def parse_puzzle(text: str, size: int) -> str:
     """The digits of the one puzzle in `text`, with 0 for a blank."""
-    puzzles = list(_scan(text.splitlines(), size, "The puzzle"))
+    puzzles = list(scan_puzzles(text.splitlines(), size, "The puzzle"))
     if len(puzzles) != 1:
         raise UserError(f"Found {len(puzzles)} puzzles in {text[:100]!r}, not one. {_hint(size)}")
     return puzzles[0][0]
@@ -28,7 +28,7 @@ def parse_puzzle(text: str, size: int) -> str:
 def read_puzzles(path: PathLike, size: int) -> list[tuple[str, str | None]]:
     """Every puzzle in a file, with its solution where the same line gives one."""
     with open_text(path) as lines:
-        puzzles = list(_scan(lines, size, str(path)))
+        puzzles = list(scan_puzzles(lines, size, str(path)))
     if not puzzles:
         raise UserError(f"{path} holds no puzzles. {_hint(size)}")
     return puzzles
@@ -52,7 +52,8 @@ def _hint(size: int) -> str:
     )
 
 
-def _scan(lines: Iterable[str], size: int, name: str) -> Iterator[tuple[str, str | None]]:
+def scan_puzzles(lines: Iterable[str], size: int, name: str) -> Iterator[tuple[str, str | None]]:
+    """Each puzzle and its solution, if given. Errors speak of the lines as `name`."""
     rows: list[str] = []  # Of a grid that spans several lines.
     in_list = False  # Whether the last puzzle had a line to itself.
     for number, line in enumerate(lines, 1):

@@ -13,6 +13,7 @@ class SudokuSettings:
     train_puzzles: Positive = 48_000  # No two puzzles share a solution, in or across the splits.
     validation_puzzles: Positive = 2_000  # Held out.
     in_place: bool = False  # One grid with the clues kept clean, not puzzle then solution.
+    augment: bool = False  # Trains on a random symmetry of each puzzle.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

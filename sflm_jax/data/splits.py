@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sflm_jax.data.codecs import PairsCodec, SudokuCodec, TextCodec
+from sflm_jax.data.sudoku import apply_symmetries
 
 Indices = Sequence[int] | np.ndarray
 
@@ -68,6 +69,12 @@ class SudokuSplit:
     def __len__(self) -> int:
         return len(self.grids)
 
-    def take(self, indices: Indices) -> Batch:
+    def take(self, indices: Indices, symmetries: np.ndarray | None = None) -> Batch:
         grids = self.grids[np.asarray(indices, int)]
+        if symmetries is not None:
+            grids = apply_symmetries(grids, symmetries)
         return Batch(*self.codec.examples(grids[:, 0], grids[:, 1]))
+
+    def pairs(self, indices: Indices) -> list[tuple[str, ...]]:
+        """Puzzles and their solutions, as strings of digits."""
+        return [tuple("".join(map(str, grid)) for grid in self.grids[i]) for i in indices]

@@ -54,6 +54,31 @@ def is_valid(puzzle: str, grid: str) -> bool:
     )
 
 
+def symmetry_draws(size: int) -> int:
+    """How many uniform numbers choose one symmetry."""
+    return 5 * size + 1
+
+
+def apply_symmetries(grids: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Grids [count, any, cells] with digits, bands, stacks and their lines each reordered.
+
+    Where boxes are square, half are transposed too. Each row of `draws` chooses one symmetry.
+    """
+    count, size = len(grids), math.isqrt(grids.shape[-1])
+    height, width = BOX_SHAPES[size]
+    digits, *lines = np.split(draws[:, 1:], 5, 1)
+
+    def order(of_groups: np.ndarray, within: np.ndarray, group: int) -> np.ndarray:
+        return np.lexsort((within, of_groups[:, np.arange(size) // group]))
+
+    rows, columns = order(lines[0], lines[1], height), order(lines[2], lines[3], width)
+    cells = size * rows[:, :, None] + columns[:, None]
+    flip = (height == width) & (draws[:, :1, None] < 0.5)
+    cells = np.where(flip, cells.swapaxes(1, 2), cells).reshape(count, 1, -1)
+    labels = np.pad(1 + digits.argsort(1), [(0, 0), (1, 0)])[:, None]
+    return np.take_along_axis(labels, np.take_along_axis(grids, cells, 2), 2)
+
+
 def solve(puzzle: str) -> str | None:
     """A solution of the puzzle, or None if it has none."""
     solution = search(to_boards(to_array(puzzle)[None]))[:, 0]

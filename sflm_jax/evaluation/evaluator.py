@@ -14,7 +14,8 @@ from sflm_jax.evaluation import gsm8k, perplexity, tasks
 from sflm_jax.evaluation.tasks import Result
 from sflm_jax.evaluation.validation import spread, validation_loss
 from sflm_jax.fields import NonNegativeFloat, Positive
-from sflm_jax.model import LanguageModel, SampleOptions
+from sflm_jax.model import LanguageModel
+from sflm_jax.samples import SampleOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,7 @@ class Evaluator:
         if isinstance(codec, data.SudokuCodec) and settings.puzzles:
             problems = tasks.solved_puzzles(settings.puzzles, codec.size)
         elif isinstance(held_out, SudokuSplit):
-            problems = [tuple("".join(map(str, grid)) for grid in pair) for pair in held_out.grids]
+            problems = held_out.pairs(range(len(held_out)))
         elif settings.gsm8k:
             problems = list(data.read_records(settings.gsm8k, ("question", "answer")))
             if not problems:
@@ -124,6 +125,5 @@ def save_result(
     if points := [p for p in result.metrics.get("frontier", []) if p["judged_tokens"]]:
         from sflm_jax import plots  # Matplotlib is slow to import.
 
-        with path.with_suffix(".png").open("wb") as file:
-            plots.frontier(points).savefig(file, format="png", dpi=150)
+        paths.write_atomically(path.with_suffix(".png"), plots.frontier(points).png())
     return path

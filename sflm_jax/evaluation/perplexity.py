@@ -89,14 +89,19 @@ def summarise(
             "Generate longer samples."
         )
     low, high = intervals.bootstrap_ratio(scores.nll[scored], scores.targets[scored])
-    frequencies = (np.unique(np.asarray(row), return_counts=True)[1] for row in token_rows)
     return {
         "generative_perplexity": float(np.exp(scores.nll.sum() / scores.targets.sum())),
         "generative_perplexity_low": float(np.exp(low)),
         "generative_perplexity_high": float(np.exp(high)),
-        "entropy": float(np.mean([scipy.stats.entropy(counts) for counts in frequencies])),
+        "entropy": unigram_entropy(token_rows),
         "judged_tokens": int(scores.targets.sum()),
     }
+
+
+def unigram_entropy(rows: Sequence[Sequence[int]] | Int[np.ndarray, "texts length"]) -> float:
+    """Of each row's own token frequencies, in nats, averaged over the rows."""
+    frequencies = (np.unique(np.asarray(row), return_counts=True)[1] for row in rows)
+    return float(np.mean([scipy.stats.entropy(counts) for counts in frequencies]))
 
 
 def _target_mask(row: Int[np.ndarray, " n"], eos: int) -> Bool[np.ndarray, " n-1"]:

@@ -9,7 +9,8 @@ import numpy as np
 from sflm_jax import data
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gsm8k, intervals, perplexity
-from sflm_jax.model import LanguageModel, SampleOptions
+from sflm_jax.model import LanguageModel
+from sflm_jax.samples import SampleOptions
 
 _HEADLINES = {
     "accuracy": ".1%",
@@ -51,7 +52,7 @@ def sudoku(lm: LanguageModel, puzzles: Sequence[tuple[str, str]], options: Sampl
         for (p, s), o, e in zip(puzzles, out.text, exact, strict=True)
     ]
     valid = float(np.mean([sample["valid"] for sample in samples]))
-    return Result({**_accuracy(exact), "validity": valid}, samples)
+    return Result({**_accuracy(exact), "validity": valid, "passes": out.passes.mean()}, samples)
 
 
 def word_problems(

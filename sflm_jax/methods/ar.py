@@ -3,7 +3,6 @@
 import dataclasses
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -49,32 +48,29 @@ class AR(Method):
     def start(self, net: Net, step: Step) -> Partial:
         first = jnp.where(step.free[:, 0], net.vocabulary.bos, step.template[:, 0])
         tokens = step.template.at[:, 0].set(first)
-        return Partial(tokens, net.empty_cache(*tokens.shape), ~step.free.any(1))
+        return Partial(tokens, net.empty_cache(*tokens.shape), jnp.zeros(len(tokens), bool))
 
     def clamp(self, net: Net, noisy: Partial, template: Tokens) -> Partial:
         return noisy  # A step writes only where nothing is written.
 
     def step(self, net: Net, noisy: Partial, step: Step) -> Partial:
-        def add_token(state: Partial) -> Partial:
-            tokens, cache, stopped = state
-            hidden, cache = net.extend(net.table[tokens[:, cache.position, None]], cache)
-            given = tokens[:, cache.position]
-            writing = (given == FREE) & ~stopped
-            drawn = self.draw(net, hidden, writing[:, None], step.keys, step)[:, 0]
-            if net.vocabulary.stop is not None:
-                stopped |= writing & (drawn == net.vocabulary.stop)
-            tokens = tokens.at[:, cache.position].set(jnp.where(writing, drawn, given))
-            return Partial(tokens, cache, stopped)
+        tokens, cache, stopped = noisy
+        hidden, cache = net.extend(net.table[tokens[:, cache.position, None]], cache)
+        given = tokens[:, cache.position]
+        writing = (given == FREE) & ~stopped
+        drawn = self.draw(net, hidden, writing[:, None], step.keys, step)[:, 0]
+        if net.vocabulary.stop is not None:
+            stopped |= writing & (drawn == net.vocabulary.stop)
+        tokens = tokens.at[:, cache.position].set(jnp.where(writing, drawn, given))
+        return Partial(tokens, cache, stopped)
 
-        # Runs once, or not at all when every row has stopped; a `cond` would copy the cache.
-        position = noisy.cache.position
-        return jax.lax.while_loop(
-            lambda state: (state.cache.position == position) & ~state.stopped.all(),
-            add_token,
-            noisy,
-        )
+    def decided(self, net: Net, noisy: Partial) -> Tokens:
+        if (pad := net.vocabulary.pad) is None:
+            return noisy.tokens
+        return jnp.where(noisy.stopped[:, None] & (noisy.tokens == FREE), pad, noisy.tokens)
+
+    def guess(self, net: Net, noisy: Partial, step: Step) -> tuple[Tokens, Float[Array, "b l"]]:
+        return noisy.tokens, jnp.zeros(noisy.tokens.shape)  # It has no view of what is unwritten.
 
     def finish(self, net: Net, noisy: Partial, step: Step) -> Tokens:
-        tokens = self.step(net, noisy, step).tokens
-        pad = net.vocabulary.pad
-        return tokens if pad is None else jnp.where(tokens == FREE, pad, tokens)
+        return self.decided(net, self.step(net, noisy, step))

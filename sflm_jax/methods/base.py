@@ -18,6 +18,14 @@ Vectors = Float[Array, "b l d"]
 Noisy = Any  # A method's own state: ids, vectors or any pytree of them.
 
 
+class Moves(NamedTuple):
+    """How S-FLM's sampler departs from the ODE; see `SampleOptions`. None leaves a part out."""
+
+    renoise: float | None = None
+    commit: float | None = None
+    settle: float | None = None
+
+
 class Step(NamedTuple):
     """One call of the network while sampling."""
 
@@ -27,6 +35,7 @@ class Step(NamedTuple):
     alpha: Alpha
     next_alpha: Alpha
     calls: int  # How many calls there are in all.
+    moves: Moves = Moves()
 
     @property
     def free(self) -> Mask:
@@ -41,6 +50,8 @@ class Method:
     """
 
     infills: ClassVar[bool] = True  # Whether a prompt can be more than a prefix.
+    # Whether the network can tell a prompt's tokens from the others wherever they stand.
+    sees_prompt: ClassVar[bool] = True
     perplexity_key: ClassVar[str | None] = None  # What exp(validation loss) is, if anything.
 
     # The network
@@ -132,6 +143,15 @@ class Method:
         """The model's best guess at each free position."""
         hidden = self.denoise(net, noisy, step.alpha)
         return vocab.map_logits(vocab.argmax, net.head, hidden, step.free)
+
+    def decided(self, net: Net, noisy: Noisy) -> Tokens | int:
+        """The tokens that no later step will change, and FREE elsewhere."""
+        return FREE
+
+    def guess(self, net: Net, noisy: Noisy, step: Step) -> tuple[Tokens, Float[Array, "b l"]]:
+        """For trajectories: the likeliest token at each free position, and its probability."""
+        hidden = self.denoise(net, noisy, step.alpha)
+        return vocab.map_logits(vocab.favourite, net.head, hidden, step.free)
 
     def draw(self, net: Net, hidden: Vectors, active: Mask, keys: Keys, step: Step) -> Tokens:
         """A token from the model's prediction at each active position."""

@@ -98,6 +98,9 @@ class CANDI(Method):
         tokens = jnp.where(given, template, noisy.tokens)
         return noisy._replace(tokens=tokens, revealed=noisy.revealed | given)
 
+    def decided(self, net: Net, noisy: Hybrid) -> Tokens:
+        return jnp.where(noisy.revealed, noisy.tokens, FREE)
+
     def step(self, net: Net, noisy: Hybrid, step: Step) -> Hybrid:
         reveal_keys, token_keys = randomness.split(step.keys)
         scale, next_scale = _sampling_scale(net, step.alpha), _sampling_scale(net, step.next_alpha)

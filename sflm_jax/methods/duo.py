@@ -57,6 +57,7 @@ def _predict(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Duo(Method):
+    sees_prompt: ClassVar[bool] = False  # Noise is made of ordinary tokens.
     perplexity_key: ClassVar[str | None] = "perplexity_bound"
 
     def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Tokens:

@@ -9,7 +9,7 @@ from sflm_jax import randomness, vocab
 from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, with_mask_row
 from sflm_jax.nets import Net, Wiring
 from sflm_jax.randomness import Keys
-from sflm_jax.tokens import Vocabulary
+from sflm_jax.tokens import FREE, Vocabulary
 
 
 def masked_loss(
@@ -44,6 +44,9 @@ class MDLM(Method):
 
     def start(self, net: Net, step: Step) -> Tokens:
         return jnp.full_like(step.template, _mask_id(net))
+
+    def decided(self, net: Net, noisy: Tokens) -> Tokens:
+        return jnp.where(noisy == _mask_id(net), FREE, noisy)
 
     def step(self, net: Net, noisy: Tokens, step: Step) -> Tokens:
         reveal_keys, token_keys = randomness.split(step.keys)

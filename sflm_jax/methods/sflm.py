@@ -1,18 +1,27 @@
 """S-FLM: tokens are unit vectors, noise is a rotation, and sampling is an ODE on the sphere."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from sflm_jax import randomness, schedules, sphere, vocab
 from sflm_jax.errors import UserError
-from sflm_jax.fields import BelowOne, NonNegative, Positive, PositiveShare
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors
+from sflm_jax.fields import BelowOne, NonNegative, Positive, PositiveShare, Share
+from sflm_jax.methods.base import Alpha, Mask, Method, Moves, Step, Tokens, Vectors
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
+
+_CARRY = _FRESH = 2**31  # A stream of a key that no position's key shares.
+
+
+class Flow(NamedTuple):
+    z: Vectors
+    carry: Vectors  # The last pass's posterior-mean embedding; zeros if there was none.
+    committed: Tokens  # FREE where the token is still open.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,16 +35,22 @@ class SFLM(Method):
     adapt_every: Positive = 50
     # The network is told -ln of this share: alpha, or 1 - alpha.
     condition_on: Literal["signal", "noise"] = "signal"
+    self_conditioning: Share = 0.0  # The share of training examples that get a first pass's mean.
+    carry_spread: float = 1.0
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
-        return Wiring(rows=vocabulary.size, table_init="normal")
+        return Wiring(rows=vocabulary.size, table_init="normal", carries=self.self_conditioning > 0)
 
     def noisy_shape(self, network: Network) -> tuple[int, ...]:
         return (network.settings.width,)
 
-    def denoise(self, net: Net, noisy: Vectors, alpha: Alpha) -> Vectors:
+    def encode(self, net: Net, noisy: Vectors, alpha: Alpha) -> Flow:
+        return Flow(noisy, jnp.zeros_like(noisy), jnp.full(noisy.shape[:2], FREE))
+
+    def denoise(self, net: Net, noisy: Flow, alpha: Alpha) -> Vectors:
         share = alpha if self.condition_on == "signal" else 1 - alpha
-        return net(noisy, -jnp.log(jnp.maximum(share, 1e-6)))
+        inputs = jnp.concatenate([noisy.z, noisy.carry], -1) if self.self_conditioning else noisy.z
+        return net(inputs, -jnp.log(jnp.maximum(share, 1e-6)))
 
     def base_schedule(self, network: Network) -> schedules.Fixed:
         high = self.alpha_max or 1.0
@@ -59,8 +74,23 @@ class SFLM(Method):
             return self.base_schedule(network)(t)
         return schedules.interpolate(learned, t)
 
-    def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Vectors:
-        return self.rotate(net, self._noise(net, keys, tokens), tokens, mask, alpha)
+    def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Flow:
+        z = self.rotate(net, _noise(net, keys, tokens), tokens, mask, alpha)
+        noisy = self.encode(net, z, alpha)
+        if not self.self_conditioning:
+            return noisy
+        # A first pass, as the sampler would make it: no gradient and no dropout.
+        net, first = jax.lax.stop_gradient((dataclasses.replace(net, dropout_keys=None), noisy))
+        used, heat = jnp.split(randomness.uniform(randomness.fold(keys, _CARRY), 2), 2, 1)
+        temperature = jnp.broadcast_to(self.carry_spread ** (2 * heat - 1), mask.shape)
+
+        def mean(table: Array, logits: Array, temperature: Array) -> Array:
+            return vocab.posterior_mean(table, logits / temperature[:, None])
+
+        hidden, active = self.denoise(net, first, alpha), mask & (used < self.self_conditioning)
+        table = sphere.normalize(net.table).astype(net.head.kernel.dtype)
+        carry = vocab.map_logits(mean, net.head, hidden, active, temperature, shared=(table,))
+        return noisy._replace(carry=carry)
 
     def rotate(self, net: Net, noise: Vectors, tokens: Tokens, mask: Mask, alpha: Alpha) -> Vectors:
         """z = slerp(noise, e_x, alpha). The embeddings learn through it."""
@@ -70,25 +100,75 @@ class SFLM(Method):
     def for_sampling(self, net: Net) -> Net:
         return dataclasses.replace(super().for_sampling(net), table=sphere.normalize(net.table))
 
-    def start(self, net: Net, step: Step) -> Vectors:
-        return self._noise(net, step.keys, step.template)
+    def start(self, net: Net, step: Step) -> Flow:
+        return self.encode(net, _noise(net, step.keys, step.template), step.alpha)
 
-    def clamp(self, net: Net, noisy: Vectors, template: Tokens) -> Vectors:
-        return jnp.where(template[..., None] == FREE, noisy, net.table[template])
+    def clamp(self, net: Net, noisy: Flow, template: Tokens) -> Flow:
+        """A committed token becomes part of the prompt."""
+        fixed = jnp.where(template == FREE, noisy.committed, template)
+        is_open = fixed[..., None] == FREE
+        z = jnp.where(is_open, noisy.z, net.table[fixed])
+        return Flow(z, jnp.where(is_open, noisy.carry, 0), fixed)
 
-    def step(self, net: Net, noisy: Vectors, step: Step) -> Vectors:
-        """One Euler step along the geodesic: z <- exp_z(v (alpha' - alpha) / (1 - alpha))."""
+    def decided(self, net: Net, noisy: Flow) -> Tokens:
+        return noisy.committed
+
+    def step(self, net: Net, noisy: Flow, step: Step) -> Flow:
+        moves, is_open = step.moves, noisy.committed == FREE
+        judging = moves.commit is not None or moves.settle is not None
+
+        def read(decoding: vocab.Decoding, table: Array, logits: Array, *rows: Array) -> tuple:
+            return (
+                vocab.velocity(decoding, table, logits, *rows),
+                vocab.posterior_mean(table, logits) if self.self_conditioning else None,
+                vocab.favourite(logits) if judging else None,
+            )
+
         hidden = self.denoise(net, noisy, step.alpha)
-        keys = randomness.position_keys(step.keys, noisy.shape[1])
+        keys = randomness.position_keys(step.keys, is_open.shape[1])
         shared = (step.decoding, net.table.astype(net.head.kernel.dtype))
-        v = vocab.map_logits(
-            vocab.velocity, net.head, hidden, step.free, noisy, keys, shared=shared
+        v, carry, best = vocab.map_logits(
+            read, net.head, hidden, is_open, noisy.z, keys, shared=shared
         )
-        size = (step.next_alpha - step.alpha) / jnp.maximum(1 - step.alpha, 1e-6)
-        return sphere.exp_map(noisy, size[:, None, None] * v)
+        return noisy._replace(
+            z=_advance(net, noisy.z, v, step),
+            carry=noisy.carry if carry is None else carry,
+            committed=_commit(noisy.committed, moves, *best) if judging else noisy.committed,
+        )
 
-    def finish(self, net: Net, noisy: Vectors, step: Step) -> Tokens:
-        return self.likeliest(net, noisy, step)
+    def finish(self, net: Net, noisy: Flow, step: Step) -> Tokens:
+        return self.likeliest(net, noisy, step._replace(template=noisy.committed))
 
-    def _noise(self, net: Net, keys: Keys, like: Tokens) -> Vectors:
-        return randomness.each(sphere.uniform, keys, (like.shape[1], net.table.shape[1]))
+
+def _advance(net: Net, z: Vectors, v: Vectors, step: Step) -> Vectors:
+    """One Euler step along the geodesic: z <- exp_z(v (alpha' - alpha) / (1 - alpha)).
+
+    To renew a share of the noise, it goes past alpha' and rotates back towards a fresh point. The
+    signal is sin(alpha pi / 2) and such a rotation multiplies it, so the level ends at alpha'.
+    """
+
+    def euler(target: Alpha) -> Vectors:
+        size = (target - step.alpha) / jnp.maximum(1 - step.alpha, 1e-6)
+        return sphere.exp_map(z, size[:, None, None] * v)
+
+    def level(signal: Alpha) -> Alpha:
+        return jnp.arcsin(jnp.minimum(signal, 1)) * 2 / jnp.pi
+
+    if (share := step.moves.renoise) is None:
+        return euler(step.next_alpha)
+    signal = jnp.sin(step.next_alpha * jnp.pi / 2)
+    kept = jnp.sqrt(1 - share + share * signal**2)
+    fresh = _noise(net, randomness.fold(step.keys, _FRESH), step.template)
+    return sphere.slerp(fresh, euler(level(signal / kept)), level(kept))
+
+
+def _commit(committed: Tokens, moves: Moves, best: Tokens, confidence: Array) -> Tokens:
+    is_open = committed == FREE
+    sure = jnp.zeros_like(is_open) if moves.commit is None else confidence >= moves.commit
+    if moves.settle is not None:
+        sure |= (~is_open | (confidence >= moves.settle)).all(1, keepdims=True)
+    return jnp.where(is_open & sure, best, committed)
+
+
+def _noise(net: Net, keys: Keys, like: Tokens) -> Vectors:
+    return randomness.each(sphere.uniform, keys, (like.shape[1], net.table.shape[1]))

@@ -11,7 +11,7 @@ from flax import struct
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sflm_jax.nets.attention import Cache
-from sflm_jax.nets.layers import Block, Context, Hidden, NoiseEmbedding, fan_in_uniform
+from sflm_jax.nets.layers import Block, Context, Hidden, NoiseEmbedding, fan_in_uniform, linear
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import Vocabulary
@@ -62,6 +62,8 @@ class Network(nn.Module):
         normal = nn.initializers.normal(1 / math.sqrt(width))
         table_init = normal if self.wiring.table_init == "normal" else fan_in_uniform(width)
         self.param("table", table_init, (self.wiring.rows, width))
+        if self.wiring.carries:  # The input is [z, c], and the blocks get z + Az + Bc.
+            h = h[..., :width] + linear(h, width, "carry", bias=False, init=nn.initializers.zeros)
         if self.settings.learned_positions:
             positions = self.param("positions", normal, (self.length, width))
             first = 0 if cache is None else cache.position
@@ -86,7 +88,8 @@ class Network(nn.Module):
 
     @nn.nowrap
     def initial_params(self, key: PRNGKeyArray) -> Params:
-        variables = self.init(key, jnp.zeros((1, 1, self.settings.width)), jnp.zeros(1))
+        inputs = jnp.zeros((1, 1, self.settings.width * (1 + self.wiring.carries)))
+        variables = self.init(key, inputs, jnp.zeros(1))
         return self.constrain(dict(variables["params"]))
 
     @nn.nowrap

@@ -42,5 +42,6 @@ class Wiring:
     outputs: int | None = None  # Only this many first ids can be predicted; None is all.
     causal: bool = False
     conditioned: bool = True  # Whether the network is told the noise level.
+    carries: bool = False  # Whether the input has a second part, for self-conditioning.
     attention_cap: float | None = None
     table_init: Literal["normal", "uniform"] = "uniform"

@@ -25,5 +25,13 @@ def source_model(settings: Settings, codec: data.Codec) -> storage.StoredModel |
         rows = np.append(np.arange(new - 1), old - 1)
         for name in params.keys() & {"table", "head_kernel", "head_bias", "head_gain"}:
             params[name] = np.take(params[name], rows, 0 if name == "table" else -1)
-    learned = source.learned if source.spec.method == spec.method else None
+    if spec.network.wiring.carries:  # At zero, self-conditioning changes nothing yet.
+        zeros = np.zeros((2 * spec.model.width, spec.model.width), np.float32)
+        params.setdefault("carry", {"kernel": zeros})
+    learned = source.learned if _levels(source.spec) == _levels(spec) else None
     return dataclasses.replace(source, spec=spec, params=params, learned=learned)
+
+
+def _levels(spec: storage.ModelSpec) -> dict[str, object]:
+    """The method's options that a learned schedule may depend on."""
+    return dataclasses.asdict(spec.method) | {"self_conditioning": None}

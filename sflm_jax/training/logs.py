@@ -48,7 +48,7 @@ def read_metrics(workdir: epath.Path) -> list[dict[str, Any]]:
 class Logs:
     """Opens the logs as they were at `step`: later lines belong to work that will be redone."""
 
-    def __init__(self, workdir: epath.Path, step: int) -> None:
+    def __init__(self, workdir: epath.Path, step: int, tracked: Any = None) -> None:
         from tensorboardX import SummaryWriter  # Slow to import.
 
         self._path, self._check_owner = workdir / METRICS, take_over(workdir)
@@ -58,7 +58,7 @@ class Logs:
             paths.write_atomically(kept, self._path.read_bytes())
         self._lines = [json.dumps(metrics) + "\n" for metrics in old if metrics["step"] <= step]
         paths.write_atomically(self._path, "".join(self._lines))
-        self._flushed = time.monotonic()
+        self._flushed, self._tracked = time.monotonic(), tracked  # A W&B run, or None.
         events = os.fspath(workdir / "tensorboard")
         self._board = SummaryWriter(events, purge_step=(self.last_step or 0) + 1)
 
@@ -68,9 +68,11 @@ class Logs:
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         self._lines.append(json.dumps({"step": step, **metrics}) + "\n")
-        for name, value in metrics.items():
-            if isinstance(value, int | float):
-                self._board.add_scalar(name, value, step)
+        numbers = {name: x for name, x in metrics.items() if isinstance(x, int | float)}
+        for name, value in numbers.items():
+            self._board.add_scalar(name, value, step)
+        if self._tracked is not None:
+            self._tracked.log({"step": step, **numbers})
         if not paths.is_remote(self._path):
             with open(self._path, "a", encoding="utf-8") as file:
                 file.write(self._lines[-1])

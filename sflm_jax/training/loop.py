@@ -18,6 +18,7 @@ from sflm_jax.evaluation.evaluator import Evaluator, save_result
 from sflm_jax.evaluation.tasks import summary
 from sflm_jax.model import LanguageModel
 from sflm_jax.storage import StoredModel, checkpoints
+from sflm_jax.training import tracker
 from sflm_jax.training import workdir as folder
 from sflm_jax.training.interrupts import StopRequest
 from sflm_jax.training.logs import Logs, Window
@@ -26,6 +27,7 @@ from sflm_jax.training.settings import Settings
 from sflm_jax.training.step import StepMetrics, TrainState
 
 MAX_SKIPPED = 20  # Non-finite steps in a row before a run gives up.
+_WARM_UP, _PROFILED = 3, 5  # Steps before a profile, and in it.
 _PARTS = ("params", "ema", "optimizer", "schedule")
 
 
@@ -70,16 +72,21 @@ class Run:
             learned=self.state.learned,
             weights="ema" if ema else "raw",
             step=self.done,
+            settings=self.settings.to_dict(),
         )
         return LanguageModel(stored, self.plan.mesh)
 
-    def train(self) -> None:
+    def train(self, *, profile: bool = False) -> None:
         train, leader = self.settings.train, devices.is_leader()
         with contextlib.ExitStack() as stack:
             self._stop = stack.enter_context(StopRequest())
             if leader:
                 folder.save_settings(self.workdir, self.settings)
-                self._logs = stack.enter_context(Logs(self.workdir, self.done))
+                tracked = None
+                if train.wandb:
+                    about = (train.wandb, self.workdir, self.settings.to_dict())
+                    tracked = stack.enter_context(tracker.open_run(*about, resumed=self.done > 0))
+                self._logs = stack.enter_context(Logs(self.workdir, self.done, tracked))
             self._checkpoints = stack.enter_context(
                 checkpoints.Checkpoints(self.workdir, train.keep_checkpoints)
             )
@@ -94,9 +101,13 @@ class Run:
                 self._report()
             elif self._unlogged:
                 self._window = Window()
-            self._steps()
+            if profile:
+                self._steps(until=min(self.done + _WARM_UP, train.steps - 1))
+                with devices.profiling(self.workdir):
+                    self._steps(until=min(self.done + _PROFILED, train.steps))
+            self._steps(until=train.steps)
 
-    def _steps(self) -> None:
+    def _steps(self, until: int) -> None:
         train, mesh, seed = self.settings.train, self.plan.mesh, np.uint32(self.settings.seed)
         rows = sharding.own_rows(mesh, train.batch_size)
         start = self.done * train.batch_size
@@ -105,7 +116,7 @@ class Run:
         )
         pending: StepMetrics | None = None
         self._clock = time.perf_counter()
-        while self.done < train.steps:
+        while self.done < until:
             local = (*next(batches), np.full(len(rows), self._stop.signal is not None))
             batch = sharding.put_own_rows(local, mesh, train.batch_size)
             self.state, latest = self._step(self.state, seed, *batch)
@@ -117,7 +128,7 @@ class Run:
                 self._set_schedule(jax.device_get(self.state.schedule).refit())
             logging = self._evaluates() or self.done % train.log_every == 0
             saving = stopping or self._evaluates() or self.done % train.checkpoint_every == 0
-            if logging or saving:
+            if logging or saving or self.done == until:
                 stopping |= self._absorb(pending)
                 pending = None
                 if saving or stopping:

@@ -89,11 +89,16 @@ class Plan:
         return int(positions * (blocks + 32 * model.width) + logits + gathered_head)
 
 
-def flops_per_token(network: Network) -> int:
+def step_flops(settings: Settings, network: Network) -> int:
     """Of the matrix products in a train step, not counting recomputation."""
-    model = network.settings
-    block = 12 * model.width**2 + 2 * network.length * model.width
-    return 6 * (model.depth * block + model.width * network.wiring.rows)
+    width, depth = network.settings.width, network.settings.depth
+    head, carries = width * network.wiring.rows, network.wiring.carries
+    forward = depth * (12 * width**2 + 2 * network.length * width) + head + carries * 2 * width**2
+    # Self-conditioning makes a first pass, and takes the mean of its posterior.
+    each = 2 * (3 * forward + carries * (forward + head))
+    # Muon makes five Newton-Schulz steps on each of a block's four matrices.
+    muon = (settings.optimizer.name == "muon") * 5 * depth * (4 * 12 + 2 * 4) * width**3
+    return each * network.length * settings.train.batch_size + muon
 
 
 def candidates(settings: Settings, spec: ModelSpec, memory: int) -> Iterator[Plan]:

@@ -9,7 +9,7 @@ import jax
 
 from sflm_jax import data, devices, parsing
 from sflm_jax.errors import UserError
-from sflm_jax.training.plan import Plan, candidates, flops_per_token
+from sflm_jax.training.plan import Plan, candidates, step_flops
 from sflm_jax.training.settings import Settings
 
 MAX_DEVICES = 4096
@@ -32,12 +32,12 @@ def preview(
         plan = next(candidates(settings, spec, int(gibibytes * 2**30)))
         state, activations = plan.state_bytes() / 2**30, plan.activation_bytes() / 2**30
     network, train = plan.trainer.network, settings.train
-    step_flops = flops_per_token(network) * network.length * train.batch_size
+    flops = step_flops(settings, network)
     verdict = "fits in" if state + activations <= gibibytes else "DOES NOT FIT in"
     examples, parts = plan.micro_batch_size, plan.trainer.micro_batches
     lines = [
         f"parameters     {network.size():,}",
-        f"FLOPs          {step_flops:.2e} a step, {step_flops * train.steps:.2e} in all",
+        f"FLOPs          {flops:.2e} a step, {flops * train.steps:.2e} in all",
         f"mesh           {', '.join(f'{name}={n}' for name, n in plan.mesh.shape.items())}",
         f"micro-batch    {examples} examples on a device, {parts} times a step",
         f"remat          {network.remat}",

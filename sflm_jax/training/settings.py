@@ -9,8 +9,8 @@ from sflm_jax.data import Codec, DataSettings
 from sflm_jax.evaluation.evaluator import EvalSettings
 from sflm_jax.fields import Positive, Seed
 from sflm_jax.methods import METHODS, Method, method_class
-from sflm_jax.model import SampleOptions
 from sflm_jax.nets import ModelSettings
+from sflm_jax.samples import SampleOptions
 from sflm_jax.sharding import MeshSettings
 from sflm_jax.storage import ModelSpec
 from sflm_jax.training.optimizer import OptimizerSettings
@@ -28,6 +28,8 @@ class TrainSettings:
     checkpoint_every: Positive = 1000
     keep_checkpoints: Positive | None = 3  # None keeps all.
     init_from: str | None = None  # Anything that `sflm_jax.load` opens, to fine-tune it.
+    report: bool = True  # Whether a finished run writes report.html.
+    wandb: str | None = None  # A Weights & Biases project to log to as well.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,8 @@ _ADJUSTABLE = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.init_from=None",
+    "train.report",
+    "train.wandb",
 )
 
 

@@ -1,7 +1,7 @@
 """All that is as wide as the vocabulary, in bounded memory."""
 
-from sflm_jax.vocab.decoding import Decoding, argmax, draw, pick
-from sflm_jax.vocab.embeddings import mean_embedding, project_noise, velocity
+from sflm_jax.vocab.decoding import Decoding, argmax, draw, favourite, pick
+from sflm_jax.vocab.embeddings import mean_embedding, posterior_mean, project_noise, velocity
 from sflm_jax.vocab.tiles import IMPOSSIBLE, Head, Loss, cross_entropy, map_logits, sum_losses
 
 __all__ = [
@@ -12,9 +12,11 @@ __all__ = [
     "argmax",
     "cross_entropy",
     "draw",
+    "favourite",
     "map_logits",
     "mean_embedding",
     "pick",
+    "posterior_mean",
     "project_noise",
     "sum_losses",
     "velocity",

@@ -53,6 +53,12 @@ def argmax(logits: Logits) -> Int[Array, " n"]:
     return _top_k(logits, 1)[1][:, 0]
 
 
+def favourite(logits: Logits) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """The likeliest id in each row, and its probability."""
+    peak, ids = _top_k(logits, 1)
+    return ids[:, 0], 1 / jnp.exp(logits - peak).sum(-1)
+
+
 def pick(decoding: Decoding, logits: Logits, keys: Key[Array, " n"]) -> Int[Array, " n"]:
     """Draws one id in each row from the tempered and filtered distribution."""
     if decoding.top_k is None and decoding.top_p is None:

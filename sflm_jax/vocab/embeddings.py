@@ -41,6 +41,11 @@ def mean_embedding(
     logits, ids = _posterior(decoding, table, logits, keys)
     if ids is not None:
         return jnp.sum(jax.nn.softmax(logits)[..., None] * table[ids], 1)
+    return posterior_mean(table, logits)
+
+
+def posterior_mean(table: Embeddings, logits: Logits) -> Float[Array, "n d"]:
+    """sum_v softmax(logits)_v e_v."""
     return _expectation(logits, table, lambda _: 1.0)
 
 

@@ -63,7 +63,7 @@ def block_size(ids: int) -> int:
     return 2 ** math.ceil(math.log2(ids) / 2)
 
 
-def stored(x: Array) -> Array:
+def stored(x: PyTree) -> PyTree:
     """Has x computed once, on its own. XLA's CPU fusions of a product and more are slow."""
     return x if devices.on_accelerator() else jax.lax.optimization_barrier(x)
 

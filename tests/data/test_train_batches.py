@@ -57,3 +57,20 @@ def test_prompts_leave_one_span_to_generate_at_the_chosen_rate(letters):
     every_span = {tuple(range(a, b)) for a in range(1, 10) for b in range(a + 1, 11)}
     assert spans == every_span
     assert letters.validation.take([0]).mask.all()
+
+
+@pytest.mark.parametrize("size", [6, 9])
+def test_augmented_puzzles_are_new_valid_and_follow_from_their_position(size):
+    sudoku = data.SudokuSettings(
+        size=size, clues=30, train_puzzles=1, validation_puzzles=1, in_place=True, augment=True
+    )
+    prepared = data.prepare(data.DataSettings(task="sudoku", sudoku=sudoku))
+    tokens, mask = next(data.train_batches(prepared, batch_size=200, seed=3, start=0))
+    for row, blanks in zip(tokens, mask, strict=True):
+        puzzle, solution = ("".join(map(str, grid)) for grid in (row * ~blanks, row))
+        assert data.is_valid(puzzle, solution) and (~blanks).sum() == 30
+    assert len(np.unique(tokens, axis=0)) == 200 and mask.any(0).all() and not mask.all(0).any()
+    later = next(
+        data.train_batches(prepared, batch_size=7, seed=3, start=50, rows=np.array([2, 5]))
+    )
+    np.testing.assert_array_equal(later.tokens, tokens[[52, 55]])

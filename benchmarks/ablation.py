@@ -1,0 +1,164 @@
+"""Which options help: every row trained on the same FLOPs, at a size that one CPU core can train.
+
+    python -m benchmarks.ablation sudoku
+    python -m benchmarks.ablation text --corpus corpus.jsonl
+
+Finished rows are kept and an unfinished one resumes. It prints a table and draws quality against
+training compute and against passes. --config.KEY=VALUE applies to every row.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+from matplotlib.figure import Figure
+
+from benchmarks.ablation_rows import STUDIES, Row, Study
+from sflm_jax import config, data, paths, sweep
+from sflm_jax.data.shards import digest
+from sflm_jax.data.tokenizer import load_tokenizer
+from sflm_jax.evaluation.perplexity import unigram_entropy
+from sflm_jax.main import read_overrides, reporting_errors
+from sflm_jax.training.logs import read_metrics
+from sflm_jax.training.plan import step_flops
+
+# A run ends with an evaluation, which each row replaces with its own.
+_BRIEF_EVALUATION = {"eval.examples": 1, "eval.validation": False, "sample.steps": 1}
+_VALIDATION = {"data.seed": 1_000_000, "sample.seed": 1_000_000}
+_TEXT_TOKENS = 1024
+
+
+class Outcome(NamedTuple):
+    score: float  # Percent solved, or generative perplexity.
+    entropy: float | None
+    passes: float
+    flops: float
+    seconds: float
+
+
+def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) -> Outcome:
+    def resolved(changes: dict[str, Any]) -> Any:
+        return config.resolve(config.read_config(study.config), study.base | changes | flags)
+
+    def cost(changes: dict[str, Any]) -> int:
+        settings = resolved(changes)
+        return step_flops(settings, settings.spec(data.make_codec(settings.data)).network)
+
+    changes, reference = study.runs[row.run], study.runs["paper"]
+    budget = row.compute * resolved(reference).train.steps * cost(reference)
+    steps = max(round(budget / cost(changes)), 1)
+    training = study.base | changes | flags | _BRIEF_EVALUATION
+    training |= {"seed": seed, "train.steps": steps}
+    sampling = study.evaluation | row.sampler | {"sample.steps": row.passes} | flags
+    sampling |= {"train.steps": steps}
+    run = folder / f"{row.run}-{row.compute:g}-seed{seed}"
+    kept = run / "results" / f"{digest(row.sampler)[:8]}-{row.passes}.json"
+    metrics = sweep.run_row(study.config, run, training, sampling, kept)
+
+    settings = resolved(changes)
+    tokens = steps * settings.train.batch_size * data.make_codec(settings.data).length
+    speed = statistics.median(line["tokens_per_second"] for line in read_metrics(run))
+    spent = metrics.get("passes", row.passes), steps * cost(changes), tokens / speed
+    if "accuracy" in metrics:
+        return Outcome(100 * metrics["accuracy"], None, *spent)
+    held_out = data.prepare(settings.data).validation
+    target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
+    perplexity, _, _, entropy = sweep.at_entropy(metrics, target) or [np.nan] * 4
+    return Outcome(perplexity, entropy, *spent)
+
+
+def table(results: list[tuple[Row, list[Outcome]]]) -> str:
+    lines = ["| Row | Compute | Passes | Score | By seed | Training, s |", "|---" * 6 + "|"]
+    for row, outcomes in results:
+        scores = [outcome.score for outcome in outcomes]
+        score = f"{np.mean(scores):.1f}"
+        if outcomes[0].entropy is not None:
+            score += f" at entropy {np.mean([outcome.entropy for outcome in outcomes]):.2f}"
+        cells = [
+            row.name,
+            f"{row.compute:g}",
+            f"{np.mean([outcome.passes for outcome in outcomes]):.3g} of {row.passes}",
+            score,
+            ", ".join(f"{value:.1f}" for value in scores) if len(scores) > 1 else "",
+            f"{np.mean([outcome.seconds for outcome in outcomes]):.0f}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Figure:
+    """A line for each name that has several rows; a dot for each seed."""
+    figure = Figure(figsize=(9, 3.6), dpi=110, layout="constrained")
+    by_compute, by_passes = figure.subplots(1, 2, sharey=True)
+    names = [row.name for row, _ in results]
+    for number, name in enumerate(n for n in dict.fromkeys(names) if names.count(n) > 1):
+        rows = [(row, outcomes) for row, outcomes in results if row.name == name]
+        panels = {
+            by_compute: [(o[0].flops / 1e12, o) for row, o in rows if row.passes == Row.PASSES],
+            by_passes: [(row.passes, o) for row, o in rows if row.compute == 1],
+        }
+        for axes, points in panels.items():
+            points = sorted((x, [outcome.score for outcome in seeds]) for x, seeds in points)
+            means = [np.mean(scores) for _, scores in points]
+            axes.plot([x for x, _ in points], means, color=f"C{number}", label=name)
+            for x, scores in points:
+                axes.plot([x] * len(scores), scores, ".", color=f"C{number}")
+    by_compute.set(xlabel=f"Training TFLOP ({Row.PASSES} passes)", ylabel=study.score)
+    by_passes.set(xlabel="Passes allowed (full training)")
+    for axes in (by_compute, by_passes):
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.grid(alpha=0.2)
+    figure.legend(*by_passes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    return figure
+
+
+def small_tokenizer(path: epath.Path) -> str:
+    """GPT-2's first tokens, so that the head does not take all the compute."""
+    saved = json.loads(load_tokenizer("openai-community/gpt2").json)
+    model = saved["model"]
+    model["vocab"] = {piece: id_ for piece, id_ in model["vocab"].items() if id_ < _TEXT_TOKENS}
+    model["merges"] = model["merges"][: _TEXT_TOKENS - 256]
+    paths.write_atomically(path, json.dumps(saved | {"added_tokens": []}))
+    return str(path)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("study", choices=list(STUDIES))
+    parser.add_argument("--corpus", help="text: the data")
+    parser.add_argument("--only", default="", help="just the rows whose name holds this text")
+    parser.add_argument("--validation", action="store_true", help="other seeds, to choose settings")
+    parser.add_argument("--workdir", default="runs/ablation")
+    args, extra = parser.parse_known_args(argv)
+
+    def run() -> None:
+        study, flags = STUDIES[args.study], read_overrides(extra)
+        folder = paths.resolve(args.workdir) / (args.study + "-validation" * args.validation)
+        if args.study == "text":
+            tokenizer = small_tokenizer(folder / "tokenizer.json")
+            flags = {"data.path": args.corpus, "data.tokenizer": tokenizer} | flags
+        flags = (_VALIDATION if args.validation else {}) | flags
+        results = [
+            (row, [measure(study, row, seed, folder, flags) for seed in range(1, row.seeds + 1)])
+            for row in study.rows
+            if args.only in row.name
+        ]
+        paths.write_atomically(folder / "table.md", table(results) + "\n")
+        with (folder / "curves.png").open("wb") as file:
+            plot(study, results).savefig(file, format="png")
+        print(f"\n{study.score}\n\n{table(results)}\n\nSaved with curves.png in {folder}")
+
+    return reporting_errors(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,39 @@
+"""The page that a finished run leaves: its metrics, curves, schedule and samples."""
+
+import base64
+import html
+
+from etils import epath
+
+from sflm_jax import paths, plots, viewer
+from sflm_jax.evaluation.tasks import summary
+from sflm_jax.evaluation.validation import ExampleLosses
+from sflm_jax.model import LanguageModel
+from sflm_jax.plots.figure import Picture
+from sflm_jax.plots.results import draw_levels
+from sflm_jax.samples import Samples
+from sflm_jax.training.logs import read_metrics
+
+REPORT = "report.html"
+
+
+def write(
+    workdir: epath.Path, lm: LanguageModel, losses: ExampleLosses, samples: Samples
+) -> epath.Path:
+    sections = {
+        "Training": _image(plots.curves([workdir]), "Training curves"),
+        "Noise levels": _image(draw_levels(lm, losses), "Loss by noise level, and the schedule"),
+        "Samples": viewer.fragment(samples),
+    }
+    if not lm.net.network.wiring.conditioned:
+        del sections["Noise levels"]
+    lines = (repr(lm), summary(read_metrics(workdir)[-1]))
+    body = [f"<p>{html.escape(line)}</p>" for line in lines]
+    body += [f"<h2>{title}</h2>{content}" for title, content in sections.items()]
+    paths.write_atomically(workdir / REPORT, viewer.page(workdir.name, "".join(body)))
+    return workdir / REPORT
+
+
+def _image(picture: Picture, description: str) -> str:
+    content = base64.b64encode(picture.png()).decode()
+    return f'<img alt="{description}" style="max-width:100%" src="data:image/png;base64,{content}">'
