@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from matplotlib.figure import Figure
 
 from benchmarks.ablation_rows import STUDIES, Row, Study
 from sflm_jax import config, data, paths, sweep
@@ -23,11 +22,13 @@ from sflm_jax.data.shards import digest
 from sflm_jax.data.tokenizer import load_tokenizer
 from sflm_jax.evaluation.perplexity import unigram_entropy
 from sflm_jax.main import read_overrides, reporting_errors
+from sflm_jax.plots.figure import Picture
 from sflm_jax.training.logs import read_metrics
 from sflm_jax.training.plan import step_flops
 
 # A run ends with an evaluation, which each row replaces with its own.
 _BRIEF_EVALUATION = {"eval.examples": 1, "eval.validation": False, "sample.steps": 1}
+_BRIEF_EVALUATION |= {"train.report": False}
 _VALIDATION = {"data.seed": 1_000_000, "sample.seed": 1_000_000}
 _TEXT_TOKENS = 1024
 
@@ -90,9 +91,9 @@ def table(results: list[tuple[Row, list[Outcome]]]) -> str:
     return "\n".join(lines)
 
 
-def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Figure:
+def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Picture:
     """A line for each name that has several rows; a dot for each seed."""
-    figure = Figure(figsize=(9, 3.6), dpi=110, layout="constrained")
+    figure = Picture(9, 3.6)
     by_compute, by_passes = figure.subplots(1, 2, sharey=True)
     names = [row.name for row, _ in results]
     for number, name in enumerate(n for n in dict.fromkeys(names) if names.count(n) > 1):
@@ -153,8 +154,7 @@ def main(argv: list[str] | None = None) -> int:
             if args.only in row.name
         ]
         paths.write_atomically(folder / "table.md", table(results) + "\n")
-        with (folder / "curves.png").open("wb") as file:
-            plot(study, results).savefig(file, format="png")
+        paths.write_atomically(folder / "curves.png", plot(study, results).png())
         print(f"\n{study.score}\n\n{table(results)}\n\nSaved with curves.png in {folder}")
 
     return reporting_errors(run)

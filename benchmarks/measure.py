@@ -61,15 +61,20 @@ def peer(form: Any, case: Case, repeats: int) -> dict[str, Any]:
     return timed(make(case, form, "cuda" if torch.cuda.is_available() else "cpu"), repeats)
 
 
-def settings_for(case: Case, folder: Path) -> dict[str, Any]:
-    """The paper's settings at the case's size, with a made-up tokenizer and corpus."""
+def write_inputs(vocabulary: int, folder: str | Path) -> None:
+    """A made-up tokenizer and corpus."""
     import tokenizers
 
-    words = {f"w{i}": i for i in range(case["vocabulary"] - 2)}  # EOS and PAD are added.
+    words = {f"w{i}": i for i in range(vocabulary - 2)}  # EOS and PAD are added.
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    (folder / "tokenizer.json").write_text(tokenizer.to_str())
-    (folder / "corpus.txt").write_text(" ".join(random.choices(list(words), k=200_000)))
+    Path(folder, "tokenizer.json").write_text(tokenizer.to_str())
+    Path(folder, "corpus.txt").write_text(" ".join(random.choices(list(words), k=200_000)))
+
+
+def settings_for(case: Case, folder: Path) -> dict[str, Any]:
+    """The paper's settings at the case's size."""
+    write_inputs(case["vocabulary"], folder)
     return {
         "method": {"name": case["method"], case["method"]: case.get("options", {})},
         "model": {key: case[key] for key in ("backbone", "width", "depth", "heads")},

@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from sflm_jax import config, data
+from sflm_jax import data
+from sflm_jax.jobs import Job
 from sflm_jax.main import read_overrides
 
 METHODS = ("sflm", "ar", "mdlm", "duo", "flm", "candi")
@@ -19,7 +20,7 @@ METHODS = ("sflm", "ar", "mdlm", "duo", "flm", "candi")
 
 def row(method: str, flags: list[str]) -> str:
     flags = [f"--config.method.name={method}", *flags]
-    settings = config.resolve(config.read_config("quickstart"), read_overrides(flags))
+    settings = Job(config="quickstart", overrides=read_overrides(flags)).settings()
     with tempfile.TemporaryDirectory() as folder:
         command = [
             sys.executable,

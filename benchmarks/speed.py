@@ -132,12 +132,15 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", default=["authors", "compiled"])
     parser.add_argument("--peer-python", default=sys.executable, help="an interpreter with PyTorch")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--peak-tflops", type=float, help="give shares of this, not of a matmul")
     args = parser.parse_args()
 
     machine = measure(sys.executable, "matmul", {}, 10)
     print(f"{machine['device']}: {machine['rate'] / 1e9:,.0f} GFLOP/s in {machine['dtype']}\n")
     pythons = {"ours": sys.executable} | dict.fromkeys(args.peers, args.peer_python)
-    columns = ["work", *pythons, "our tokens/s", "share of matmul rate", "first call, s"]
+    rate = args.peak_tflops * 1e12 if args.peak_tflops else machine["rate"]
+    share = "share of peak" if args.peak_tflops else "share of matmul rate"
+    columns = ["work", *pythons, "our tokens/s", share, "first call, s"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for suite in args.suites:
         for name, case in SUITES[suite].items():
@@ -145,7 +148,7 @@ def main() -> None:
                 results = {
                     who: measure(python, who, case, args.repeats) for who, python in pythons.items()
                 }
-                print(row(name, case, results, machine["rate"]), flush=True)
+                print(row(name, case, results, rate), flush=True)
 
 
 if __name__ == "__main__":

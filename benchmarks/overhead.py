@@ -1,0 +1,68 @@
+"""What a run spends around its steps, and how long commands take to start.
+
+    python -m benchmarks.overhead [--config.KEY=VALUE ...]
+
+It trains the quickstart, whose short steps make overheads as large as they get.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+import jax
+from etils import epath
+
+from sflm_jax import data
+from sflm_jax.jobs import Job
+from sflm_jax.main import read_overrides
+from sflm_jax.training.loop import Run
+
+
+def around_the_step(folder: str, overrides: dict[str, Any]) -> str:
+    """Waiting for each step removes all overlap with the host, so the share is an upper bound."""
+    settings = Job(config="quickstart", overrides=overrides).settings()
+    run, spans = Run(settings, epath.Path(folder), data.prepare(settings.data)), []
+    step = run._step
+
+    def timed_step(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = jax.block_until_ready(step(*arguments))
+        spans.append((start, time.perf_counter()))
+        return result
+
+    run._step = timed_step
+    run.start()
+    run.train()
+    whole, seconds = spans[-1][1] - spans[0][0], [end - start for start, end in spans]
+    median = statistics.median(seconds)
+    return (
+        f"{len(spans)} steps of {1000 * median:.0f} ms. Between steps: "
+        f"{1 - sum(seconds) / whole:.1%} of the run. With all that steps took beyond the median, "
+        f"as while a checkpoint is written: {1 - len(spans) * median / whole:.1%}."
+    )
+
+
+def seconds_of(*arguments: str, **environment: str) -> float:
+    start = time.perf_counter()
+    command = [sys.executable, *arguments]
+    subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkdir(run := f"{folder}/run")
+        print(around_the_step(run, read_overrides(sys.argv[1:])))
+        print(f"import sflm_jax: {seconds_of('-c', 'import sflm_jax'):.2f} s")
+        print(f"--help: {seconds_of('-m', 'sflm_jax.main', '--help'):.2f} s")
+        brief = ["-m", "sflm_jax.main", "--config=quickstart", "--config.train.steps=1"]
+        brief += ["--config.eval.examples=1"]
+        for start in ("first", "second"):
+            cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
+            cache |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2"}
+            taken = seconds_of(*brief, f"--workdir={folder}/{start}", **cache)
+            print(f"A run of one step, {start} start: {taken:.0f} s")
