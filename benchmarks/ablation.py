@@ -17,7 +17,7 @@ import numpy as np
 from etils import epath
 
 from benchmarks.ablation_rows import STUDIES, Row, Study
-from sflm_jax import config, data, paths, sweep
+from sflm_jax import UserError, config, data, paths, sweep
 from sflm_jax.data.shards import digest
 from sflm_jax.data.tokenizer import load_tokenizer
 from sflm_jax.evaluation.perplexity import unigram_entropy
@@ -35,7 +35,9 @@ _TEXT_TOKENS = 1024
 
 class Outcome(NamedTuple):
     score: float  # Percent solved, or generative perplexity.
-    entropy: float | None
+    low: float
+    high: float
+    entropy: float | None  # Given only where the temperatures did not reach the data's.
     passes: float
     flops: float
     seconds: float
@@ -56,7 +58,7 @@ def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) 
     training |= {"seed": seed, "train.steps": steps}
     sampling = study.evaluation | row.sampler | {"sample.steps": row.passes} | flags
     sampling |= {"train.steps": steps}
-    run = folder / f"{row.run}-{row.compute:g}-seed{seed}"
+    run = folder / f"{row.run}-{steps}steps-seed{seed}"
     kept = run / "results" / f"{digest(row.sampler)[:8]}-{row.passes}.json"
     metrics = sweep.run_row(study.config, run, training, sampling, kept)
 
@@ -65,26 +67,32 @@ def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) 
     speed = statistics.median(line["tokens_per_second"] for line in read_metrics(run))
     spent = metrics.get("passes", row.passes), steps * cost(changes), tokens / speed
     if "accuracy" in metrics:
-        return Outcome(100 * metrics["accuracy"], None, *spent)
+        return Outcome(
+            *(100 * metrics[f"accuracy{e}"] for e in ("", "_low", "_high")), None, *spent
+        )
     held_out = data.prepare(settings.data).validation
     target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
-    perplexity, _, _, entropy = sweep.at_entropy(metrics, target) or [np.nan] * 4
-    return Outcome(perplexity, entropy, *spent)
+    *perplexity, entropy = sweep.at_entropy(metrics, target) or [np.nan] * 4
+    return Outcome(*perplexity, None if entropy == target else entropy, *spent)
 
 
 def table(results: list[tuple[Row, list[Outcome]]]) -> str:
-    lines = ["| Row | Compute | Passes | Score | By seed | Training, s |", "|---" * 6 + "|"]
+    lines = [
+        "| Row | Compute | Passes | Score | By seed, or 95% interval | Training, s |",
+        "|---" * 6 + "|",
+    ]
     for row, outcomes in results:
         scores = [outcome.score for outcome in outcomes]
         score = f"{np.mean(scores):.1f}"
-        if outcomes[0].entropy is not None:
-            score += f" at entropy {np.mean([outcome.entropy for outcome in outcomes]):.2f}"
+        if missed := [outcome.entropy for outcome in outcomes if outcome.entropy is not None]:
+            score += f" (unmatched: entropy {np.mean(missed):.2f})"
+        interval = f"{outcomes[0].low:.1f} to {outcomes[0].high:.1f}"
         cells = [
             row.name,
             f"{row.compute:g}",
             f"{np.mean([outcome.passes for outcome in outcomes]):.3g} of {row.passes}",
             score,
-            ", ".join(f"{value:.1f}" for value in scores) if len(scores) > 1 else "",
+            ", ".join(f"{value:.1f}" for value in scores) if len(scores) > 1 else interval,
             f"{np.mean([outcome.seconds for outcome in outcomes]):.0f}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
@@ -148,14 +156,18 @@ def main(argv: list[str] | None = None) -> int:
             tokenizer = small_tokenizer(folder / "tokenizer.json")
             flags = {"data.path": args.corpus, "data.tokenizer": tokenizer} | flags
         flags = (_VALIDATION if args.validation else {}) | flags
+        if not any(args.only in row.name for row in study.rows):
+            raise UserError(f"No row's name holds {args.only!r}.")
         results = [
             (row, [measure(study, row, seed, folder, flags) for seed in range(1, row.seeds + 1)])
             for row in study.rows
             if args.only in row.name
         ]
-        paths.write_atomically(folder / "table.md", table(results) + "\n")
-        paths.write_atomically(folder / "curves.png", plot(study, results).png())
-        print(f"\n{study.score}\n\n{table(results)}\n\nSaved with curves.png in {folder}")
+        print(f"\n{study.score}\n\n{table(results)}")
+        if not args.only:
+            paths.write_atomically(folder / "table.md", table(results) + "\n")
+            paths.write_atomically(folder / "curves.png", plot(study, results).png())
+            print(f"\nSaved with curves.png in {folder}")
 
     return reporting_errors(run)
 

@@ -1,4 +1,4 @@
-"""The rows of `benchmarks.ablation`. Learning rates and thresholds were chosen on other seeds."""
+"""The rows of `benchmarks.ablation`. docs/ablation.md says how their settings were chosen."""
 
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
@@ -45,16 +45,16 @@ _RUNS: dict[str, Changes] = {
     "carry": _CARRY,
     "best": RECIPES["best"],
     "best-0.9": RECIPES["best"] | {"method.sflm.self_conditioning": 0.9},
-    "best-spread": RECIPES["best"] | {"method.sflm.carry_spread": 3},
     "mdlm": _MUON | {"method.name": "mdlm"},
     "duo": _MUON | {"method.name": "duo"},
 }
 _BEST = _sampler("best")
-_RENOISE = {"sample.velocity": "stochastic", "sample.renoise": 1.0}
+_RENOISE, _COMMIT = {"sample.renoise": 1.0}, {"sample.commit": 0.99}
 _SHARED = [
     Row("Paper's recipe", "paper", seeds=3),
     Row("Best recipe", "best", _BEST, seeds=3),
     Row("Best recipe", "best", _BEST, compute=0.25, seeds=3),
+    Row("Paper's recipe", "paper", compute=0.25),
     Row("Duo with Muon", "duo", seeds=3),
     Row("MDLM with Muon", "mdlm"),
     Row("Ladder: plain", "plain"),
@@ -63,14 +63,15 @@ _SHARED = [
     Row("Ladder: S-arch, top-1", "sarch", {"sample.top_k": 1}),
     Row("Paper's + Muon", "muon"),
     Row("Paper's + self-conditioning", "carry"),
+    Row("Paper's + stochastic velocity", "paper", {"sample.velocity": "stochastic"}),
     Row("Paper's + re-noising", "paper", _RENOISE),
-    Row("Paper's + committing at 0.99", "paper", {"sample.commit": 0.99}),
+    Row("Paper's + committing", "paper", _COMMIT),
     Row("Best, with the ODE sampler", "best", _sampler("paper")),
-    Row("Best, with a random carry temperature", "best-spread", _BEST),
-    Row("Paper's recipe", "paper", compute=0.25),
+    Row("Best + committing", "best", _BEST | _COMMIT),
 ]
 
 _APART = {"data.sudoku.in_place": False}
+_FEW = RECIPES["best"] | {"data.sudoku.train_puzzles": 500}
 _SUDOKU = Study(
     config="quickstart",
     score="Puzzles solved, %",
@@ -80,27 +81,29 @@ _SUDOKU = Study(
     evaluation={"eval.examples": 500},
     runs=_RUNS
     | {
-        "duo": _RUNS["duo"] | _APART,  # In place, it cannot tell the clues from noise.
         "paper-apart": _APART,
         "best-apart": _RUNS["best"] | _APART,
-        "best-augmented": _RUNS["best"] | {"data.sudoku.augment": True},
+        "best-few": _FEW,
+        "best-few-augmented": _FEW | {"data.sudoku.augment": True},
     },
     rows=[
         *_SHARED,
         Row("Best recipe", "best", _BEST, compute=0.125),
         Row("Paper's recipe", "paper", passes=128, seeds=3),
-        *(Row("Paper's recipe", "paper", passes=n) for n in (4, 8, 16)),
+        *(Row("Paper's recipe", "paper", passes=n) for n in (4, 8)),
         *(Row("Best recipe", "best", _BEST, passes=n, seeds=3 if n == 4 else 1) for n in (2, 4, 8)),
-        *(Row("Paper's weights, best sampler", "paper", _BEST, passes=n) for n in (4, 8, 32, 128)),
-        Row("Paper's + a third re-noised", "paper", _RENOISE | {"sample.renoise": 1 / 3}),
-        Row("Best, not committing", "best", _BEST | {"sample.commit": None}),
-        Row(
-            "Best, settling instead", "best", _BEST | {"sample.commit": None, "sample.settle": 0.99}
+        *(
+            Row("Paper's + both samplers", "paper", _RENOISE | _COMMIT, passes=n)
+            for n in (4, 8, 32)
         ),
-        Row("Best, with rate 0.9", "best-0.9", _BEST),
-        Row("Protocol: puzzle then solution, paper's", "paper-apart"),
-        Row("Protocol: puzzle then solution, best", "best-apart", _BEST),
-        Row("Protocol: symmetries, best", "best-augmented", _BEST),
+        Row("Paper's + a third re-noised", "paper", {"sample.renoise": 1 / 3}),
+        Row("Best, not settling", "best", _BEST | {"sample.settle": None}),
+        Row("Best, with rate 0.9", "best-0.9", _BEST, compute=0.25),
+        Row("Puzzle then solution: best", "best-apart", _BEST),
+        Row("Puzzle then solution: best + committing", "best-apart", _BEST | _COMMIT),
+        Row("Puzzle then solution: paper's", "paper-apart"),
+        Row("500 puzzles: best", "best-few", _BEST, compute=0.5),
+        Row("500 puzzles: best + symmetries", "best-few-augmented", _BEST, compute=0.5),
     ],
 )
 
@@ -112,7 +115,7 @@ _TEXT = Study(
     | {"model.width": 96, "model.depth": 3, "model.condition_width": 32}
     | {"optimizer.learning_rate": 5e-3, "train.steps": 1200, "train.checkpoint_every": 1000},
     evaluation={"eval.judge": "distilbert/distilgpt2", "eval.samples": 64}
-    | {"eval.temperatures": (0.85, 1.0, 1.15)},
+    | {"eval.temperatures": (0.8, 1.0, 1.15)},
     runs=_RUNS,
     rows=[
         *_SHARED,

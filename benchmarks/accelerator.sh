@@ -27,7 +27,10 @@ case ${1:-} in
     recipe=${2:-paper}
     # The best recipe's extra pass and Muon leave it 14,280 steps in the paper's FLOPs.
     [[ $recipe == best ]] && same_budget=(--config.{train.steps=14280,sample.steps=32})
+    status=0
     timeout 540 python -m sflm_jax.main --config=sudoku --config.recipe="$recipe" \
-      --workdir="$out/sudoku-$recipe" "${same_budget[@]}" "${@:3}" ;;
+      --workdir="runs/sudoku-$recipe" "${same_budget[@]}" "${@:3}" || status=$?
+    cp "runs/sudoku-$recipe/metrics.jsonl" "$out/sudoku-$recipe.jsonl"
+    exit $status ;;
   *) sed -n '2,3s/^# *//p' "$0" >&2; exit 2 ;;
 esac

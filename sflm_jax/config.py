@@ -13,7 +13,7 @@ from flax import traverse_util
 from sflm_jax import parsing, paths
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
-from sflm_jax.recipes import RECIPES
+from sflm_jax.recipes import spelled_out
 from sflm_jax.training.settings import Settings
 
 Config: TypeAlias = paths.PathLike | ml_collections.ConfigDict
@@ -33,7 +33,7 @@ def default_config(
     else:
         values = read_config(base)
     config = ml_collections.ConfigDict(values, type_safe=False).lock()
-    config.update_from_flattened_dict(with_recipe({"recipe": recipe}))
+    config.update_from_flattened_dict(spelled_out({"recipe": recipe}))
     return config
 
 
@@ -62,7 +62,7 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     """Merges nested or dotted values over the defaults; later layers win."""
     values = parsing.flatten(default_config().to_dict())
     for layer in layers:
-        for key, value in with_recipe(layer).items():
+        for key, value in spelled_out(layer).items():
             if key not in values:
                 raise parsing.unknown_key(key, [*values, "recipe"])
             values[key] = value
@@ -70,13 +70,3 @@ def resolve(*layers: Mapping[str, Any]) -> Settings:
     for name, method in METHODS.items():  # A wrong value is wrong under another method too.
         parsing.build(method, nested["method"].get(name, {}), f"method.{name}.")
     return Settings.from_dict(nested)
-
-
-def with_recipe(layer: Mapping[str, Any], only: str = "") -> dict[str, Any]:
-    """Dotted keys, with `recipe` spelled out as its keys that start with `only`. Others win."""
-    values = parsing.flatten(layer)
-    if (name := values.pop("recipe", None)) is None:
-        return values
-    if str(name) not in RECIPES:
-        raise UserError(f"There is no recipe {name!r}; choose from {', '.join(RECIPES)}.")
-    return {key: value for key, value in RECIPES[name].items() if key.startswith(only)} | values

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import os
+import sys
 from collections.abc import Iterator
 
 import jax
@@ -60,11 +61,13 @@ def cache_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def profiling(folder: PathLike) -> contextlib.AbstractContextManager[None]:
-    """Records a trace under FOLDER/tensorboard/plugins/profile."""
+@contextlib.contextmanager
+def profiling(folder: PathLike) -> Iterator[None]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # It would slow the host, and bury the device's events.
-    return jax.profiler.trace(f"{folder}/tensorboard", profiler_options=options)
+    with jax.profiler.trace(f"{folder}/tensorboard", profiler_options=options):
+        yield
+    print(f"The trace is in {folder}/tensorboard/plugins/profile", file=sys.stderr)
 
 
 def join_hosts(coordinator: str | None, count: int | None, index: int | None) -> None:

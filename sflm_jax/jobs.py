@@ -13,6 +13,7 @@ from sflm_jax import data, devices, paths, storage
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.model import LanguageModel
+from sflm_jax.recipes import spelled_out
 from sflm_jax.storage.spec import check_tokens
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
@@ -43,20 +44,19 @@ class Job:
                 raise UserError(f"{self.folder} holds no run to resume. Name a --config.")
             return configs.resolve(saved, self.overrides)
         values = configs.read_config(self.config)
-        settings, implied = configs.resolve(values, self.overrides), {}
-        if settings.train.init_from:  # The method and the network are then the source's.
-            implied = _own_settings(storage.read_model(settings.train.init_from))
-            settings = configs.resolve(values, implied, self.overrides)
-        if settings.data.task == "sudoku" and not settings.method.sees_prompt:
-            implied["data.sudoku.in_place"] = False  # It would not know which digits are clues.
-        return configs.resolve(values, implied, self.overrides)
+        settings = configs.resolve(values, self.overrides)
+        if not settings.train.init_from:
+            return settings
+        # To fine-tune, the method and the network are the source's, unless a flag says otherwise.
+        source = storage.read_model(settings.train.init_from)
+        return configs.resolve(values, _own_settings(source), self.overrides)
 
     def stored_model(self, ema: bool | None = None) -> tuple[storage.StoredModel, Settings]:
         """To sample, evaluate or export. The settings are the model's run's, then a named config's
         `sample` and `eval` (all of it, for another model), then the overrides."""
         named = {} if self.config is None else configs.read_config(self.config)
         source = self.model or self.folder
-        overrides = configs.with_recipe(self.overrides, only="sample.")  # The weights are trained.
+        overrides = spelled_out(self.overrides, only="sample.")  # The weights are trained.
         latest = None if self.model else saved_settings(self.folder)
         if not self.model:
             named = {key: named[key] for key in ("sample", "eval") if key in named}

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         "--prompts", metavar="FILE", help="one a line, or .jsonl with `prompt`; - is standard input"
     )
     add("--format", choices=["text", "jsonl"], help="(default: text, unless --output is .jsonl)")
-    add("--html", metavar="FILE", help="the page that shows each step (default: WORKDIR/samples/)")
+    add("--html", metavar="FILE", help="the page of steps, or none (default: in WORKDIR/samples)")
 
     add = parser.add_argument_group("plan").add_argument
     add("--devices", type=int, default=8, help="how many devices (default: 8)")

@@ -18,14 +18,15 @@ from sflm_jax import devices, parsing, paths, randomness, sampling, sharding, st
 from sflm_jax.data import SudokuCodec
 from sflm_jax.errors import UserError
 from sflm_jax.methods import Method
+from sflm_jax.methods.base import Moves
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
 from sflm_jax.prompts import Prompt, templates
+from sflm_jax.recipes import spelled_out
 from sflm_jax.samples import SampleOptions, Samples
 from sflm_jax.sharding import MeshSettings
 
 _CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**12, 2**15  # In a default batch, for each device.
-_SAMPLER = ("velocity", "renoise", "commit", "settle")
 
 
 class LanguageModel:
@@ -41,8 +42,7 @@ class LanguageModel:
         params, self.learned = sharding.put_weights((stored.params, stored.learned), self.mesh)
         self.net = Net.bind(stored.spec.network, params)
         saved = stored.settings.get("sample", {})
-        departs = any(saved.get(key) for key in _SAMPLER[1:])
-        self.sampler = {key: saved[key] for key in _SAMPLER} if departs else {}
+        self.sampler = {key: saved[key] for key in Moves._fields if saved.get(key)}
 
     def __repr__(self) -> str:
         return (
@@ -68,11 +68,11 @@ class LanguageModel:
         to fill in; an empty one samples unconditionally. `initial` takes the place of the starting
         noise, in the form that `logits` takes. `trajectory` records the guess at each step.
 
-        A model whose run re-noises or commits does so here too, as `self.sampler` says, unless
-        the call names `velocity`, `renoise`, `commit` or `settle`.
+        `self.sampler` has the model's own defaults, and naming a `velocity` asks for the ODE.
         """
-        own = self.sampler if options.keys().isdisjoint(_SAMPLER) else {}
-        settings = parsing.build(SampleOptions, own | options)
+        implied = spelled_out({"sample": options}).items()
+        named = {key.removeprefix("sample."): value for key, value in implied}
+        settings = parsing.build(SampleOptions, self.sampler | named)
         return self.fill(self.templates(prompts, settings), settings, initial, trajectory)
 
     def templates(

@@ -1,21 +1,31 @@
-"""Groups of settings that `--config.recipe=NAME` lays over any config."""
+"""Shorthands among the settings: `recipe`, and what naming a velocity implies."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from sflm_jax import parsing
+from sflm_jax.errors import UserError
+
+ODE = {"sample.renoise": 0.0, "sample.commit": None, "sample.settle": None}
 RECIPES: dict[str, dict[str, Any]] = {
-    "paper": {
-        "optimizer.name": "adamw",
-        "method.sflm.self_conditioning": 0.0,
-        "sample.velocity": "exact",
-        "sample.renoise": 0.0,
-        "sample.commit": None,
-    },
+    "paper": {"optimizer.name": "adamw", "method.sflm.self_conditioning": 0.0, **ODE},
     # The winner of docs/ablation.md. It leaves the data, the model's size and the rate alone.
     "best": {
         "optimizer.name": "muon",
         "method.sflm.self_conditioning": 0.5,
-        "sample.velocity": "stochastic",
         "sample.renoise": 1.0,
-        "sample.commit": 0.999,
+        "sample.settle": 0.99,
     },
 }
+
+
+def spelled_out(layer: Mapping[str, Any], only: str = "") -> dict[str, Any]:
+    """Dotted keys, with those that they imply and that start with `only`. Given keys win."""
+    values, implied = parsing.flatten(layer), {}
+    if (name := values.pop("recipe", None)) is not None:
+        if str(name) not in RECIPES:
+            raise UserError(f"There is no recipe {name!r}; choose from {', '.join(RECIPES)}.")
+        implied = RECIPES[name]
+    if "sample.velocity" in values:  # Re-noising would ignore it.
+        implied = implied | ODE
+    return {key: value for key, value in implied.items() if key.startswith(only)} | values

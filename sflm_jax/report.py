@@ -13,8 +13,7 @@ from sflm_jax.plots.figure import Picture
 from sflm_jax.plots.results import draw_levels
 from sflm_jax.samples import Samples
 from sflm_jax.training.logs import read_metrics
-
-REPORT = "report.html"
+from sflm_jax.training.workdir import REPORT
 
 
 def write(

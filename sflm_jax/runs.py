@@ -47,7 +47,7 @@ def train(
     job = Job(config=config, workdir=workdir, overrides=overrides or {})
     settings, workdir = job.settings(), job.folder
     devices.cache_compilations()
-    if settings.train.wandb:
+    if settings.train.wandb_project:
         tracker.check_installed()
     if checkpoint := checkpoints.newest(workdir):  # Before the data, which can take hours.
         folder.check_settings(workdir, checkpoints.read_about(checkpoint), settings)
@@ -92,9 +92,14 @@ def _conclude(run: "Run") -> LanguageModel:
 
 def is_finished(config: Config, workdir: epath.Path, overrides: Overrides) -> bool:
     """Whether the folder holds this very run, trained to its last step."""
+    from sflm_jax.storage import checkpoints
+
     settings = Job(config=config, workdir=workdir, overrides=overrides).settings()
-    saved, steps = folder.saved_settings(workdir), [line["step"] for line in read_metrics(workdir)]
-    return settings.train.steps in steps and Settings.from_dict(saved or {}) == settings
+    if (checkpoint := checkpoints.newest(workdir)) is None:
+        return False
+    about, logged = checkpoints.read_about(checkpoint), read_metrics(workdir)
+    ends = {about["step"], logged[-1]["step"] if logged else 0}
+    return ends == {settings.train.steps} and Settings.from_dict(about["settings"]) == settings
 
 
 def evaluate(

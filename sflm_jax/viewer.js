@@ -1,4 +1,4 @@
-function (name, [words, percent]) {
+function (name, [words, percent, steps]) {
   // A notebook may show the same result twice, so every copy that has no handlers yet gets them.
   for (const root of document.querySelectorAll(`.${name}:not(.live)`)) {
     root.classList.add("live");
@@ -6,7 +6,7 @@ function (name, [words, percent]) {
     let timer = null;
 
     const show = () => {
-      label.textContent = `Step ${slider.value} of ${slider.max}`;
+      label.textContent = `Step ${steps[slider.value - 1]} of ${steps.at(-1)}`;
       root.querySelectorAll(".text, .grid").forEach((sample, i) => {
         [...sample.children].forEach((cell, place) => {
           const sure = percent[i][slider.value - 1][place];

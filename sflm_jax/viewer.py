@@ -3,7 +3,6 @@
 Generated text reaches the page only through `html.escape` and the DOM's `textContent`.
 """
 
-import hashlib
 import html
 import json
 from importlib import resources
@@ -12,13 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sflm_jax.data import Codec, SudokuCodec
+from sflm_jax.data.shards import digest
 from sflm_jax.data.sudoku import BOX_SHAPES
 from sflm_jax.tokens import FREE
 
 if TYPE_CHECKING:
     from sflm_jax.samples import Samples
 
-MOST_SHOWN = 8
+MOST_SHOWN, MOST_FRAMES = 8, 64
 _UNWRITTEN = "\N{MIDDLE DOT}"
 _FILES = resources.files("sflm_jax")
 
@@ -43,13 +43,14 @@ def fragment(samples: "Samples") -> str:
         np.ones_like(samples.tokens[:, None]),
     )
     # Once every sample is decided, the frames only repeat.
-    steps = min(samples.passes[:MOST_SHOWN].max() + 1, recorded[0].shape[1])
-    tokens, confidence = (np.asarray(x[:MOST_SHOWN, :steps]) for x in recorded)
+    count = min(samples.passes[:MOST_SHOWN].max() + 1, recorded[0].shape[1])
+    steps = np.linspace(0, count - 1, min(count, MOST_FRAMES)).round().astype(int)
+    tokens, confidence = (np.asarray(x)[:MOST_SHOWN, steps] for x in recorded)
     given, style = (templates != FREE).tolist(), 'class="text"'
     if isinstance(codec, SudokuCodec):
         given = [[digit != "0" for digit in codec.puzzle(row)] for row in templates]
         confidence, style = (
-            confidence[..., codec.places],
+            confidence.take(codec.places, -1, mode="clip"),
             f'class="grid" style="--size:{codec.size}"',
         )
     words = [[pieces(codec, frame) for frame in sample] for sample in tokens]
@@ -63,23 +64,24 @@ def fragment(samples: "Samples") -> str:
             for place, (word, sure, fixed) in enumerate(final)
         )
 
-    frames = json.dumps([words, percent], separators=(",", ":"))
-    name = "sflm-" + hashlib.sha256(frames.encode()).hexdigest()[:12]
+    frames = json.dumps([words, percent, (steps + 1).tolist()], separators=(",", ":"))
+    name = "sflm-" + digest(frames)[:12]
     parts = [f"<style>{_FILES.joinpath('viewer.css').read_text()}</style>"]
-    if steps > 1:
+    if len(steps) > 1:
         parts.append(
             f'<p class="controls"><button type="button">Play</button> <input type="range" min="1" '
-            f'max="{steps}" value="{steps}" aria-label="Step"> <output></output> '
+            f'max="{len(steps)}" value="{len(steps)}" aria-label="Step"> <output></output> '
             '<span class="key">unsure to sure</span></p>'
         )
     parts += [f"<div {style}>{cells(sample)}</div>" for sample in range(len(words))]
     if len(samples.text) > MOST_SHOWN:
         parts.append(f"<p>The first {MOST_SHOWN} of {len(samples.text):,} samples.</p>")
-    if steps > 1:
+    if len(steps) > 1:
         script, data = _FILES.joinpath("viewer.js").read_text(), frames.replace("<", "\\u003c")
         parts.append(f'<script>({script})("{name}", {data})</script>')
     # The last two classes keep a notebook from reading dollar signs as formulas.
-    return f'<div class="sflm {name} tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    classes = f"sflm {name}" + " recorded" * (samples.trajectory is not None)
+    return f'<div class="{classes} tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def pieces(codec: Codec, ids: np.ndarray) -> list[str]:

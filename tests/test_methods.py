@@ -64,6 +64,14 @@ def test_a_share_alpha_of_tokens_survives_and_all_of_the_prompt(name, kept):
     assert survived[:, 4:].mean() == pytest.approx(kept, abs=0.015)
 
 
+def test_duo_can_tell_a_marked_prompt_from_the_same_tokens_as_noise():
+    lm, noisy = corrupted("duo", 0.3, {"mark_prompt": True})
+    plain = corrupted("duo", 0.3)[1]
+    np.testing.assert_array_equal(noisy, plain + 12 * (np.arange(24) < 4))
+    denoise = jax.jit(lambda ids: lm.method.denoise(lm.net, ids[:1], jnp.full(1, 0.3)))
+    assert np.abs(denoise(noisy) - denoise(plain)).max() > 0.01
+
+
 def test_gaussian_corruption_has_the_moments_of_a_noisy_one_hot_vector():
     lm, z = corrupted("flm", 0.3)
     _, hybrid = corrupted("candi", 0.3)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from support import assert_trees_close, reference
 
-from sflm_jax import UserError, config, sphere, vocab
+from sflm_jax import UserError, config, sampling, sphere, vocab
 from sflm_jax.jobs import Job
-from sflm_jax.methods import Step
+from sflm_jax.methods.base import Moves, Step
 from sflm_jax.nets import Net
 from sflm_jax.tokens import FREE
 
@@ -50,6 +50,15 @@ def test_that_share_of_examples_gets_the_first_passs_mean_with_no_gradient():
     assert not any(x.any() for x in jax.tree.leaves(grads))
 
 
+def test_the_best_recipes_sampler_runs_in_bfloat16_as_in_float32():
+    method, net, _ = carrying(0.5)
+    settings = dataclasses.replace(net.network.settings, precision="bfloat16")
+    coarse = Net.bind(net.network.clone(settings=settings), net.params)
+    rest = jnp.full((200, 24), FREE), KEYS, vocab.Decoding(), 2, None, Moves(1.0, None, 0.99)
+    exact, rounded = (sampling.integrate(method, n, None, *rest).tokens for n in (net, coarse))
+    assert (exact == rounded).mean() > 0.9
+
+
 def test_a_sampling_step_hands_its_mean_to_the_next():
     method, net, theirs = carrying(0.5)
     z, alpha = jnp.float32(theirs["noisy"]), jnp.full(4, 0.1)
@@ -70,11 +79,3 @@ def test_the_papers_configs_stay_the_papers_until_one_flag(name):
     assert best.method.self_conditioning > 0 and best.data == Job(config=name).settings().data
     with pytest.raises(UserError, match="no recipe 'bset'"):
         config.resolve({"recipe": "bset"})
-
-
-def test_duo_gets_a_layout_in_which_it_can_tell_the_clues():
-    def in_place(**overrides):
-        return Job(config="quickstart", overrides=overrides).settings().data.sudoku.in_place
-
-    assert in_place() and not in_place(method={"name": "duo"})
-    assert in_place(method={"name": "duo"}, data={"sudoku": {"in_place": True}})

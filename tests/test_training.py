@@ -31,7 +31,7 @@ from support import (
 from tensorboardX.proto import event_pb2
 
 import sflm_jax
-from sflm_jax import UserError, config, data, main, methods, sampling, storage
+from sflm_jax import UserError, config, data, main, methods, runs, sampling, storage
 from sflm_jax.samples import SampleOptions
 from sflm_jax.training.finetune import source_model
 from sflm_jax.training.logs import Logs
@@ -115,6 +115,14 @@ def test_resuming_from_any_checkpoint_ends_bit_for_bit_as_the_unbroken_run(whole
     log.write_bytes(log.read_bytes()[:-20])  # The last line was cut short.
     sflm_jax.train(workdir=run)
     assert_same_run(run, whole)
+
+
+def test_a_run_that_lost_its_last_checkpoint_is_not_finished(whole, run):
+    settings = tiny(whole.parent)
+    assert runs.is_finished("text", epath.Path(run), settings)
+    assert not runs.is_finished("text", epath.Path(run), settings | {"seed": 2})
+    shutil.rmtree(run / "checkpoints" / "12")
+    assert not runs.is_finished("text", epath.Path(run), settings)
 
 
 def test_raising_the_steps_continues_a_finished_run_even_with_the_data_moved(whole, run, tmp_path):
@@ -331,25 +339,29 @@ def test_prompts_from_flags_files_and_standard_input_give_the_same_samples(
 def test_generate_uses_the_runs_sampler_unless_another_is_named(whole, monkeypatch):
     monkeypatch.setattr(lm := sflm_jax.load(whole), "fill", lambda _, options, *__: options)
     assert lm.generate([""], temperature=0.5).renoise == 1
+    assert lm.generate([""], commit=0.9) == SampleOptions(renoise=1, commit=0.9, settle=0.99)
     assert lm.generate([""], velocity="exact") == SampleOptions()
+    flagged = config.resolve(config.read_config("text"), {"sample.velocity": "exact"})
+    assert flagged.sample.options() == SampleOptions()
 
 
 def test_a_profile_a_report_and_wandb_leave_the_run_as_it_was(whole, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    settings = tiny(tmp_path, train__wandb="mine", train__report=True)
-    with pytest.raises(UserError, match=r"pip install -e '.\[wandb\]'"):
+    settings = tiny(tmp_path, train__wandb_project="mine", train__report=True)
+    with pytest.raises(UserError, match="pip install wandb"):
         sflm_jax.train("text", run := tmp_path / "run", settings)
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock(__spec__="found"))
     sflm_jax.train("text", run, settings, profile=True)
     assert_same_run(run, whole)
     assert next(run.glob("tensorboard/plugins/profile/*/*.xplane.pb")).stat().st_size
-    sent = wandb.init.return_value.__enter__.return_value.log.call_args_list
+    sent = wandb.init.return_value.log.call_args_list
     assert [call.args[0] for call in sent] == logged(run)
     report = (run / "report.html").read_text()
     assert report.count("data:image/png") == 2
     assert f"validation loss {logged(run)[-1]['validation_loss']:.4f}" in report
 
     sflm_jax.train("text", run, settings | {"train.report": False})
+    wandb.init.return_value.finish.assert_called_with(0)
     assert len({call.kwargs["id"] for call in wandb.init.call_args_list}) == 1
 
 
@@ -378,6 +390,9 @@ def test_a_profile_a_report_and_wandb_leave_the_run_as_it_was(whole, tmp_path, m
         (["--mode=sample"], "no model at"),
         (["--mode=sample", "--output={folder}/empty.txt"], "exists already"),
         (["--workdir={whole}", "--mode=sample", "--prompts={folder}/empty.txt"], "no prompts"),
+        (["--mode=sample", "--output={folder}/a", "--html={folder}/a"], "the same file"),
+        (["--mode=sample", "--output={folder}/empty.txt/a"], "empty.txt"),
+        (["--workdir={whole}", "--mode=sample", "--prompts={folder}/a.csv"], "Save it as .jsonl"),
         (["--config.recipie=best"], "Did you mean recipe?"),
         (["--workdir={folder}"], "is not a run but holds metrics.jsonl"),
         (["--workdir={whole}", "--mode=sample", "--prompt=" + "x" * 16], "has 17 tokens"),

@@ -55,7 +55,7 @@ def test_generated_markup_stays_text():
     parser.feed(page)
     assert "img" not in tags and tags.count("script") == page.count("</script>") == 1
     assert html.unescape("".join(re.findall(r'<span class="free".*?>(.*?)</span>', page))) == text
-    words, _ = json.loads(re.search(r'"sflm-\w+", (.*)\)</script>', page)[1])
+    words, *_ = json.loads(re.search(r'"sflm-\w+", (.*)\)</script>', page)[1])
     assert "".join(words[0][0]) == text and "http" not in page
 
 

@@ -37,16 +37,29 @@ class Fragment(str):
 
 def read_file(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
     """The file's records. Its name tells its format."""
-    match _suffix(path):
-        case ".jsonl" | ".ndjson" | ".json":
-            return _read_json_lines(path, columns)
-        case ".parquet":
-            return _read_parquet(path, columns)
-        case ".csv" | ".tsv" | ".xlsx" | ".arrow":
-            raise UserError(f"Cannot read a table such as {path}. Save it as .jsonl or .parquet.")
+    if is_json(path):
+        return _read_json_lines(path, columns)
+    if _suffix(path) == ".parquet":
+        return _read_parquet(path, columns)
+    if not is_plain(path):
+        raise UserError(f"Cannot read a table such as {path}. Save it as .jsonl or .parquet.")
     if len(columns) > 1:
         raise UserError(f"{path} is plain text, without columns {columns}. Use .jsonl or .parquet.")
     return _read_text(path)
+
+
+def is_json(path: PathLike) -> bool:
+    return _suffix(path) in (".jsonl", ".ndjson", ".json")
+
+
+def is_plain(path: PathLike) -> bool:
+    return not is_json(path) and _suffix(path) not in (
+        ".parquet",
+        ".csv",
+        ".tsv",
+        ".xlsx",
+        ".arrow",
+    )
 
 
 def is_data_file(name: str) -> bool:

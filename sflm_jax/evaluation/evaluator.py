@@ -1,13 +1,13 @@
 """Runs the metrics that the settings ask for, and keeps each result with what produced it."""
 
 import dataclasses
-import hashlib
 import json
 from typing import Any
 
 from etils import epath
 
 from sflm_jax import data, paths
+from sflm_jax.data.shards import digest
 from sflm_jax.data.splits import SudokuSplit
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gsm8k, perplexity, tasks
@@ -118,7 +118,7 @@ def save_result(
         "draws": "nested Gumbel races, float32 logits, 64 random bits",
         **context,
     }
-    identity = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:8]
+    identity = digest(record)[:8]
     path = folder / f"step-{lm.step}-{identity}.json"
     record = {"metrics": result.metrics, **record, "samples": result.samples}
     paths.write_atomically(path, json.dumps(record, indent=1))

@@ -76,12 +76,13 @@ def free_text(
     lm: LanguageModel, judge: perplexity.Judge, count: int, options: SampleOptions
 ) -> Result:
     """Generative perplexity and entropy of unconditional samples."""
-    tokens = lm.generate([[]] * count, **dataclasses.asdict(options)).tokens
+    out = lm.generate([[]] * count, **dataclasses.asdict(options))
+    tokens = out.tokens
     texts = [lm.codec.decode(row, special=True) for row in tokens]
     scores = judge.score(texts)
     # A model that writes only EOS has no perplexity, which must not end its training.
     metrics = perplexity.summarise(scores, tokens) if scores.targets.any() else {"judged_tokens": 0}
-    return Result(metrics, [{"output": text} for text in texts])
+    return Result(metrics | {"passes": out.passes.mean()}, [{"output": text} for text in texts])
 
 
 def solved_puzzles(path: str, size: int) -> list[tuple[str, str]]:

@@ -50,8 +50,6 @@ class Method:
     """
 
     infills: ClassVar[bool] = True  # Whether a prompt can be more than a prefix.
-    # Whether the network can tell a prompt's tokens from the others wherever they stand.
-    sees_prompt: ClassVar[bool] = True
     perplexity_key: ClassVar[str | None] = None  # What exp(validation loss) is, if anything.
 
     # The network

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
 from sflm_jax import randomness, vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys
+from sflm_jax.tokens import FREE
 
 
 def evidence_bound(
@@ -57,18 +58,31 @@ def _predict(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Duo(Method):
-    sees_prompt: ClassVar[bool] = False  # Noise is made of ordinary tokens.
     perplexity_key: ClassVar[str | None] = "perplexity_bound"
+
+    # Noise is made of ordinary tokens, so a prompt at changing places needs a mark to be known.
+    # In the state, a marked token's id is raised by the size of the vocabulary.
+    mark_prompt: bool = False
+
+    def denoise(self, net: Net, noisy: Tokens, alpha: Alpha) -> Vectors:
+        size, width = net.table.shape
+        mark = (noisy >= size)[..., None] * (-1) ** jnp.arange(width) / width**0.5
+        return net(net.table[noisy % size] + mark, -jnp.log(alpha))
+
+    def clamp(self, net: Net, noisy: Tokens, template: Tokens) -> Tokens:
+        return jnp.where(template == FREE, noisy, template + self.mark_prompt * len(net.table))
 
     def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Tokens:
         where_keys, token_keys = randomness.split(keys)
         redraw = randomness.uniform(where_keys, tokens.shape[1]) < 1 - alpha[:, None]
-        return jnp.where(mask & redraw, self._random_tokens(net, token_keys, tokens), tokens)
+        noisy = jnp.where(redraw, self._random_tokens(net, token_keys, tokens), tokens)
+        return self.clamp(net, noisy, jnp.where(mask, FREE, tokens))
 
     def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         hidden = self.denoise(net, noisy, alpha)
         alphas = jnp.broadcast_to(alpha[:, None], tokens.shape)
-        return vocab.sum_losses(evidence_bound, net.head, hidden, mask, tokens, noisy, alphas)
+        ids = noisy % len(net.table)
+        return vocab.sum_losses(evidence_bound, net.head, hidden, mask, tokens, ids, alphas)
 
     def start(self, net: Net, step: Step) -> Tokens:
         return self._random_tokens(net, step.keys, step.template)

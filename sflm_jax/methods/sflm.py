@@ -36,7 +36,6 @@ class SFLM(Method):
     # The network is told -ln of this share: alpha, or 1 - alpha.
     condition_on: Literal["signal", "noise"] = "signal"
     self_conditioning: Share = 0.0  # The share of training examples that get a first pass's mean.
-    carry_spread: float = 1.0
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
         return Wiring(rows=vocabulary.size, table_init="normal", carries=self.self_conditioning > 0)
@@ -81,15 +80,12 @@ class SFLM(Method):
             return noisy
         # A first pass, as the sampler would make it: no gradient and no dropout.
         net, first = jax.lax.stop_gradient((dataclasses.replace(net, dropout_keys=None), noisy))
-        used, heat = jnp.split(randomness.uniform(randomness.fold(keys, _CARRY), 2), 2, 1)
-        temperature = jnp.broadcast_to(self.carry_spread ** (2 * heat - 1), mask.shape)
-
-        def mean(table: Array, logits: Array, temperature: Array) -> Array:
-            return vocab.posterior_mean(table, logits / temperature[:, None])
-
-        hidden, active = self.denoise(net, first, alpha), mask & (used < self.self_conditioning)
+        used = randomness.uniform(randomness.fold(keys, _CARRY), 1) < self.self_conditioning
+        hidden = self.denoise(net, first, alpha)
         table = sphere.normalize(net.table).astype(net.head.kernel.dtype)
-        carry = vocab.map_logits(mean, net.head, hidden, active, temperature, shared=(table,))
+        carry = vocab.map_logits(
+            vocab.posterior_mean, net.head, hidden, mask & used, shared=(table,)
+        )
         return noisy._replace(carry=carry)
 
     def rotate(self, net: Net, noise: Vectors, tokens: Tokens, mask: Mask, alpha: Alpha) -> Vectors:
@@ -126,7 +122,10 @@ class SFLM(Method):
 
         hidden = self.denoise(net, noisy, step.alpha)
         keys = randomness.position_keys(step.keys, is_open.shape[1])
-        shared = (step.decoding, net.table.astype(net.head.kernel.dtype))
+        decoding = step.decoding
+        if moves.renoise is not None:  # It steps far ahead, where a mean would be no token.
+            decoding = dataclasses.replace(decoding, velocity="stochastic")
+        shared = (decoding, net.table.astype(net.head.kernel.dtype))
         v, carry, best = vocab.map_logits(
             read, net.head, hidden, is_open, noisy.z, keys, shared=shared
         )

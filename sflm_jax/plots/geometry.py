@@ -9,25 +9,27 @@ from sflm_jax import schedules, sphere
 from sflm_jax.errors import UserError
 from sflm_jax.plots.figure import Picture
 
+_DRAWS = 20_000
+
 
 def geodesic() -> Picture:
     """Left: noise rotates into a token. Right: the velocity is the mean direction to the tokens."""
-    figure = Picture(8.4, 4.4)
+    figure = Picture(8.4, 4.7)
     left, right = figure.subplots(1, 2)
-    noise, *tokens = _on_top([(-0.75, -0.45), (0.7, 0.5), (-0.25, 0.8), (0.75, -0.4)])
+    noise, *tokens = _on_top([(-0.8, -0.3), (0.55, 0.7), (0.65, -0.1), (0.1, -0.75)])
     alphas = np.linspace(0, 1, 61)
 
     _draw_globe(left, r"$z_\alpha = \mathrm{slerp}(z_0, e_x, \alpha)$")
     path = np.asarray(sphere.slerp(noise[None], tokens[0][None], alphas))
     left.plot(*path.T[:2], color="C0", alpha=0.4)
     for z, alpha in zip(path[10:60:20], alphas[10:60:20], strict=True):
-        _draw_arrow(left, z, 0.2 * np.asarray(sphere.log_map(z, tokens[0])) / (1 - alpha), "C0")
+        _draw_arrow(left, z, 0.13 * np.asarray(sphere.log_map(z, tokens[0])) / (1 - alpha), "C0")
         _mark(left, z, f"{alpha:.2f}", "C0")
     _mark(left, noise, "noise $z_0$", "black")
     _mark(left, tokens[0], "token $e_x$", "C0")
 
-    _draw_globe(right, r"$v = \sum_j\, p_j \log_z(e_j)$")
-    z, chances = path[14], np.array([0.5, 0.35, 0.15])
+    _draw_globe(right, r"$v = \Sigma_j\, p_j \log_z(e_j)$")
+    z, chances = path[16], np.array([0.6, 0.25, 0.15])
     directions = 0.5 * np.asarray(sphere.log_map(z, np.stack(tokens)))
     for j, token in enumerate(tokens):
         arc = np.asarray(sphere.slerp(z[None], token[None], alphas))
@@ -67,7 +69,7 @@ def voronoi(vocabulary_size: int = 12, width: int = 512, delta: float = 0.1) -> 
 
 
 def chance_of_nearest(
-    vocabulary_size: int, width: int, alphas: Float[np.ndarray, " n"], draws: int = 20_000
+    vocabulary_size: int, width: int, alphas: Float[np.ndarray, " n"]
 ) -> Float[np.ndarray, " n"]:
     """How often slerp(noise, e_x, alpha) is nearer to e_x than to all the other random tokens.
 
@@ -77,8 +79,8 @@ def chance_of_nearest(
     from scipy.stats import beta
 
     cosine, rng = beta((width - 1) / 2, (width - 1) / 2, -1, 2), np.random.default_rng(0)
-    rival = cosine.ppf(rng.random(draws) ** (1 / (vocabulary_size - 1)))
-    own = np.cos((1 - alphas[:, None]) * np.arccos(cosine.rvs(draws, rng)))
+    rival = cosine.ppf(rng.random(_DRAWS) ** (1 / (vocabulary_size - 1)))
+    own = np.cos((1 - alphas[:, None]) * np.arccos(cosine.rvs(_DRAWS, rng)))
     return (own > rival).mean(1)
 
 
@@ -106,6 +108,4 @@ def _draw_arrow(axes: Axes, z: np.ndarray, v: np.ndarray, color: str, weight: fl
 
 def _mark(axes: Axes, point: np.ndarray, label: str, color: str) -> None:
     axes.plot(*point[:2], "o", color=color)
-    axes.annotate(
-        label, tuple(point[:2]), (0, -15), textcoords="offset points", color=color, ha="center"
-    )
+    axes.annotate(label, tuple(point[:2]), (3, -16), textcoords="offset points", color=color)

@@ -44,6 +44,8 @@ def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Pic
             axes.plot(*np.reshape(points, (-1, 2)).T, marker="o" if len(points) < 12 else None)
         axes.set(xlabel="Step", title=key.replace("_", " ").capitalize(), xlim=(0, None))
         axes.grid(alpha=0.2)
+        if key == "accuracy":
+            axes.set_ylim(-0.03, 1.03)
     if len(logs) > 1:
         names = [name.replace("$", r"\$") for name in names]  # Or it would start a formula.
         figure.legend(axes.lines, names, loc="outside upper center", ncols=4, frameon=False)

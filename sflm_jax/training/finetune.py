@@ -1,6 +1,7 @@
 """Fits another model's weights to a new run."""
 
 import dataclasses
+import logging
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from sflm_jax import data, storage
 from sflm_jax.errors import UserError
 from sflm_jax.storage.spec import check_tokens
 from sflm_jax.training.settings import Settings
+
+_log = logging.getLogger(__name__)
 
 
 def source_model(settings: Settings, codec: data.Codec) -> storage.StoredModel | None:
@@ -28,6 +31,8 @@ def source_model(settings: Settings, codec: data.Codec) -> storage.StoredModel |
     if spec.network.wiring.carries:  # At zero, self-conditioning changes nothing yet.
         zeros = np.zeros((2 * spec.model.width, spec.model.width), np.float32)
         params.setdefault("carry", {"kernel": zeros})
+    elif params.pop("carry", None) is not None:
+        _log.warning("%s has self-conditioning, which this run leaves out.", path)
     learned = source.learned if _levels(source.spec) == _levels(spec) else None
     return dataclasses.replace(source, spec=spec, params=params, learned=learned)
 

@@ -78,13 +78,15 @@ class Run:
 
     def train(self, *, profile: bool = False) -> None:
         train, leader = self.settings.train, devices.is_leader()
+        if profile and self.done == train.steps:
+            raise UserError("The run is finished, so it has no step to profile. Raise train.steps.")
         with contextlib.ExitStack() as stack:
             self._stop = stack.enter_context(StopRequest())
             if leader:
                 folder.save_settings(self.workdir, self.settings)
                 tracked = None
-                if train.wandb:
-                    about = (train.wandb, self.workdir, self.settings.to_dict())
+                if train.wandb_project:
+                    about = (train.wandb_project, self.workdir, self.settings.to_dict())
                     tracked = stack.enter_context(tracker.open_run(*about, resumed=self.done > 0))
                 self._logs = stack.enter_context(Logs(self.workdir, self.done, tracked))
             self._checkpoints = stack.enter_context(

@@ -29,7 +29,7 @@ class TrainSettings:
     keep_checkpoints: Positive | None = 3  # None keeps all.
     init_from: str | None = None  # Anything that `sflm_jax.load` opens, to fine-tune it.
     report: bool = True  # Whether a finished run writes report.html.
-    wandb: str | None = None  # A Weights & Biases project to log to as well.
+    wandb_project: str | None = None  # Logs to Weights & Biases as well.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

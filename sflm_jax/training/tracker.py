@@ -1,22 +1,27 @@
 """Weights & Biases, for the runs that ask for it."""
 
+import contextlib
 import importlib.util
 import os
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
 from sflm_jax import paths
-from sflm_jax.errors import UserError
+from sflm_jax.errors import Interrupted, UserError
 
 
 def check_installed() -> None:
     if importlib.util.find_spec("wandb") is None:
-        raise UserError("train.wandb needs the extra of that name: pip install -e '.[wandb]'.")
+        raise UserError("train.wandb_project needs the extra `wandb`: pip install wandb.")
 
 
-def open_run(project: str, workdir: epath.Path, settings: dict[str, Any], *, resumed: bool) -> Any:
+@contextlib.contextmanager
+def open_run(
+    project: str, workdir: epath.Path, settings: dict[str, Any], *, resumed: bool
+) -> Iterator[Any]:
     """A resumed run goes on in the same W&B run."""
     import wandb
 
@@ -36,4 +41,12 @@ def open_run(project: str, workdir: epath.Path, settings: dict[str, Any], *, res
         raise UserError(f"Weights & Biases did not start: {error}") from error
     # W&B's own step cannot go back, as ours does when a run resumes from a checkpoint.
     run.define_metric("*", step_metric="step")
-    return run
+    status = 1
+    try:
+        yield run
+        status = 0
+    except Interrupted:
+        run.mark_preempting()
+        raise
+    finally:
+        run.finish(status)

@@ -20,6 +20,7 @@ from sflm_jax.training.settings import Settings
 
 SETTINGS = "run.json"
 METRICS = "metrics.jsonl"
+REPORT = "report.html"
 
 # These may change when a run is resumed. The data is compared by its content instead.
 _ADJUSTABLE = (
@@ -36,7 +37,7 @@ _ADJUSTABLE = (
     "train.keep_checkpoints",
     "train.init_from=None",
     "train.report",
-    "train.wandb",
+    "train.wandb_project",
 )
 
 
@@ -47,7 +48,7 @@ def claim(workdir: epath.Path) -> Iterator[None]:
         yield
         return
     if not (workdir / SETTINGS).exists():
-        for name in (METRICS, "checkpoints", exports.DESCRIPTION):
+        for name in (METRICS, REPORT, "checkpoints", exports.DESCRIPTION):
             if (workdir / name).exists():
                 raise UserError(f"{workdir} is not a run but holds {name}. Use another --workdir.")
     with contextlib.ExitStack() as stack:
