@@ -10,6 +10,7 @@ import pytest
 from support import SENTENCE, flags, logged
 
 import sflm_jax
+from benchmarks import ablation
 from sflm_jax import config, data, main, sweep
 from sflm_jax.evaluation import tasks
 from sflm_jax.samples import SampleOptions, Samples
@@ -46,6 +47,23 @@ def test_a_sudoku_sweep_prints_its_row_and_then_skips_it(tmp_path, capsys, monke
 
     monkeypatch.delattr("sflm_jax.runs.train")
     assert sweep.main(command) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == row
+
+
+def test_the_ablation_gives_a_costlier_step_fewer_steps_and_keeps_its_results(
+    tmp_path, capsys, monkeypatch
+):
+    settings = SMALL | {"data.sudoku.train_puzzles": 8, "data.sudoku.validation_puzzles": 1}
+    command = ["sudoku", "--only=+ self-cond", f"--workdir={tmp_path}"]
+    command += flags(settings | {"train.steps": 40, "sample.steps": 1})
+    assert ablation.main(command) == 0
+    row = capsys.readouterr().out.splitlines()[-1]
+    assert row.startswith("| Paper's + self-conditioning | 1 |")
+    # A forward pass is 4,368 products a token; carrying adds 512, a fourth pass and a mean of 144.
+    (run,) = (tmp_path / "sudoku").iterdir()
+    assert logged(run)[-1]["step"] == round(40 * 3 * 4368 / (4 * 4880 + 144))
+    monkeypatch.delattr("sflm_jax.runs.evaluate")
+    assert ablation.main(command) == 0
     assert capsys.readouterr().out.splitlines()[-1] == row
 
 
