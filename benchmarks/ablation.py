@@ -154,7 +154,8 @@ def main(argv: list[str] | None = None) -> int:
         folder = paths.resolve(args.workdir) / (args.study + "-validation" * args.validation)
         if args.study == "text":
             tokenizer = small_tokenizer(folder / "tokenizer.json")
-            flags = {"data.path": args.corpus, "data.tokenizer": tokenizer} | flags
+            source = {"data.path": args.corpus, "data.tokenizer": tokenizer}
+            study = study._replace(base=study.base | source)
         flags = (_VALIDATION if args.validation else {}) | flags
         if not any(args.only in row.name for row in study.rows):
             raise UserError(f"No row's name holds {args.only!r}.")

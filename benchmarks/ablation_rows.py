@@ -83,6 +83,7 @@ _SUDOKU = Study(
     | {
         "paper-apart": _APART,
         "best-apart": _RUNS["best"] | _APART,
+        "duo-apart": _RUNS["duo"] | _APART | {"method.duo.mark_prompt": False},
         "best-few": _FEW,
         "best-few-augmented": _FEW | {"data.sudoku.augment": True},
     },
@@ -102,11 +103,13 @@ _SUDOKU = Study(
         Row("Puzzle then solution: best", "best-apart", _BEST),
         Row("Puzzle then solution: best + committing", "best-apart", _BEST | _COMMIT),
         Row("Puzzle then solution: paper's", "paper-apart"),
+        Row("Puzzle then solution: Duo with Muon", "duo-apart", seeds=3),
         Row("500 puzzles: best", "best-few", _BEST, compute=0.5),
         Row("500 puzzles: best + symmetries", "best-few-augmented", _BEST, compute=0.5),
     ],
 )
 
+_BYTES, _MORE = {"data.tokenizer": "bytes"}, {"eval.samples": 128}
 _TEXT = Study(
     config="text",
     score="Generative perplexity at the data's entropy",
@@ -116,11 +119,13 @@ _TEXT = Study(
     | {"optimizer.learning_rate": 5e-3, "train.steps": 1200, "train.checkpoint_every": 1000},
     evaluation={"eval.judge": "distilbert/distilgpt2", "eval.samples": 64}
     | {"eval.temperatures": (0.8, 1.0, 1.15)},
-    runs=_RUNS,
+    runs=_RUNS | {"paper-bytes": _BYTES, "best-bytes": _RUNS["best"] | _BYTES},
     rows=[
         *_SHARED,
         Row("Paper's recipe", "paper", passes=4),
         Row("Best recipe", "best", _BEST, passes=4),
+        Row("Bytes: paper's", "paper-bytes", _MORE, compute=3),
+        Row("Bytes: best", "best-bytes", _BEST | _MORE, compute=3),
     ],
 )
 
