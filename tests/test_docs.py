@@ -106,7 +106,8 @@ def test_the_commands_for_clusters_and_long_jobs_are_understood():
     assert len(benchmarks) > 4
     for name, *arguments in benchmarks:
         source = (ROOT / "benchmarks" / name).with_suffix(".py").read_text()
-        assert all(f'"{word}"' in source for word in arguments if word.startswith("--")), name
+        own = [word for word in arguments if re.match(r"--(?!config\.)", word)]
+        assert all(f'"{word}"' in source for word in own), name
 
 
 def test_the_notebook_runs(tmp_path):

@@ -21,6 +21,7 @@ from sflm_jax.vocab.tiles import default_tile_size
 _STATE_BYTES = 20  # For each parameter: itself, its EMA, two moments and a gradient.
 _HEADROOM = 0.9
 # A CPU maps its scratch memory afresh for each step, so less of it is also faster.
+# With several devices this order of work can deadlock their collectives.
 _FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
@@ -140,8 +141,9 @@ def compile_step(
 ) -> tuple[Plan, jax.stages.Compiled]:
     """The first plan whose compiled step fits."""
     for plan in candidates(settings, spec, memory):
+        one_cpu = plan.mesh.size == 1 and not devices.on_accelerator()
         try:
-            step = plan.trace_step().lower().compile(None if devices.on_accelerator() else _FRUGAL)
+            step = plan.trace_step().lower().compile(_FRUGAL if one_cpu else None)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # TPUs refuse while compiling.
                 raise
