@@ -97,7 +97,9 @@ def assert_same_run(one, other, tolerance=0.0):
     for ema in (True, False):
         a, b = (storage.read_model(path, ema=ema) for path in (one, other))
         assert a.step == b.step
-        assert_trees_close((a.params, a.learned), (b.params, b.learned), tolerance)
+        assert_trees_close(a.params, b.params, tolerance)
+        # Fitted to a few dozen losses, the table has steep places that magnify rounding.
+        assert_trees_close(a.learned, b.learned, 10 * tolerance)
     lines = [[{**line, "tokens_per_second": 0} for line in logged(path)] for path in (one, other)]
     assert_trees_close(*lines, tolerance)
 

@@ -42,7 +42,7 @@ def test_infilling_keeps_the_given_positions_and_reads_those_after_the_gap(name)
 
 def test_samples_that_stop_early_do_not_depend_on_batching_either():
     lm, _ = reference("sflm_dit")
-    options = {"steps": 16, "renoise": 1, "commit": 0.6, "settle": 0.4}
+    options = {"steps": 16, "renoise": 1, "commit": 0.4, "settle": 0.3}
     whole, split = (lm.generate(PROMPTS, batch_size=n, **options) for n in (5, 2))
     np.testing.assert_array_equal(whole.tokens, split.tokens)
     assert whole.passes.tolist() == split.passes.tolist() and whole.passes[2] == 0
