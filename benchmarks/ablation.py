@@ -30,7 +30,7 @@ from sflm_jax.training.plan import step_flops
 _BRIEF_EVALUATION = {"eval.examples": 1, "eval.validation": False, "sample.steps": 1}
 _BRIEF_EVALUATION |= {"train.report": False}
 _VALIDATION = {"data.seed": 1_000_000, "sample.seed": 1_000_000}
-_TEXT_TOKENS = 1024
+_TEXT_TOKENS = 2046  # With the two special ones, 2,048.
 
 
 class Outcome(NamedTuple):
@@ -126,12 +126,19 @@ def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Picture:
     return figure
 
 
-def small_tokenizer(path: epath.Path) -> str:
-    """GPT-2's first tokens, so that the head does not take all the compute."""
-    saved = json.loads(load_tokenizer("openai-community/gpt2").json)
-    model = saved["model"]
-    model["vocab"] = {piece: id_ for piece, id_ in model["vocab"].items() if id_ < _TEXT_TOKENS}
-    model["merges"] = model["merges"][: _TEXT_TOKENS - 256]
+def small_tokenizer(corpus: str, path: epath.Path) -> str:
+    """GPT-2's merges that the corpus uses most, so that the head does not take all the compute."""
+    gpt2 = load_tokenizer("openai-community/gpt2")
+    saved = json.loads(gpt2.json)
+    ids, merges = saved["model"]["vocab"], saved["model"]["merges"]
+    texts = [text for (text,) in data.read_records(corpus, ["text"])]
+    uses = np.bincount(np.concatenate(gpt2.encode_batch(texts)), minlength=gpt2.size)
+    for left, right in map(str.split, reversed(merges)):  # A token needs its parts.
+        np.add.at(uses, [ids[left], ids[right]], uses[ids[left + right]])
+    chosen = np.argsort(-uses[256 : 256 + len(merges)], kind="stable")[: _TEXT_TOKENS - 256]
+    merges = [merges[index] for index in sorted(chosen)]
+    pieces = [*sorted(ids, key=ids.get)[:256], *(merge.replace(" ", "") for merge in merges)]
+    saved["model"] |= {"vocab": {piece: id_ for id_, piece in enumerate(pieces)}, "merges": merges}
     paths.write_atomically(path, json.dumps(saved | {"added_tokens": []}))
     return str(path)
 
@@ -153,7 +160,9 @@ def main(argv: list[str] | None = None) -> int:
         study, flags = STUDIES[args.study], read_overrides(extra)
         folder = paths.resolve(args.workdir) / (args.study + "-validation" * args.validation)
         if args.study == "text":
-            tokenizer = small_tokenizer(folder / "tokenizer.json")
+            if args.corpus is None:
+                raise UserError("The text study needs --corpus.")
+            tokenizer = small_tokenizer(args.corpus, folder / "tokenizer.json")
             source = {"data.path": args.corpus, "data.tokenizer": tokenizer}
             study = study._replace(base=study.base | source)
         flags = (_VALIDATION if args.validation else {}) | flags
