@@ -82,7 +82,7 @@ def settings_for(case: Case, folder: Path) -> dict[str, Any]:
         "data.tokenizer": str(folder / "tokenizer.json"),
         "data.length": case["length"],
         "data.cache_dir": str(folder),
-        "train": {"batch_size": case["batch"], "log_every": 1},
+        "train": {"batch_size": case["batch"], "log_every": case.get("log_every", 1)},
         "eval.judge": None,
     }
 

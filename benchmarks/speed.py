@@ -71,8 +71,12 @@ SUITES: dict[str, dict[str, Case]] = {
         }.items()
     },
     "accelerator": {
-        work: _FULL | {"work": work, "batch": 32 if work == "train" else 8, "steps": 16}
-        for work in ("train", "exact", "top1", "stochastic")
+        "train": _FULL | {"batch": 32, "log_every": 5},
+        **{
+            work: _FULL | {"work": work, "batch": 8, "steps": 16}
+            for work in ("exact", "top1", "stochastic")
+        },
+        "Sudoku": _SUDOKU | {"batch": 256, "log_every": 5},
     },
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,10 @@ from sflm_jax.errors import UserError
 from sflm_jax.paths import PathLike, cache_root
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
+
+# On a GPU, cuBLAS multiplies faster than XLA's own Triton kernels, and some of those fail to
+# compile. Other platforms ignore the option. It is allowed on an outermost function only.
+jit = functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
 
 
 def platform() -> str:

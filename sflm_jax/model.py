@@ -164,7 +164,7 @@ class LanguageModel:
         return array.astype(np.int32)
 
 
-@jax.jit(static_argnames="method")
+@devices.jit(static_argnames="method")
 def _logits(method: Method, net: Net, noisy: Array, alpha: Array) -> Float[Array, "b l v"]:
     return method.logits(net, noisy, alpha)
 

@@ -1,6 +1,5 @@
 """The one integrator that every method samples with."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sflm_jax import randomness, schedules, vocab
+from sflm_jax import devices, randomness, schedules, vocab
 from sflm_jax.methods.base import Method, Moves, Noisy, Step, Tokens
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys
@@ -29,7 +28,7 @@ class Integrated(NamedTuple):
     before_last: Noisy  # The input of the last network call.
 
 
-@functools.partial(jax.jit, static_argnames=("method", "steps", "record"))
+@devices.jit(static_argnames=("method", "steps", "record"))
 def integrate(
     method: Method,
     net: Net,

@@ -17,7 +17,8 @@ spec = settings.spec(data.make_codec(settings.data))
 def sample(params):
     net, keys = Net.bind(spec.network, params), jax.random.split(jax.random.key(0), 32)
     template = jnp.full((32, 1024), -1)
-    return sampling.integrate(spec.method, net, None, template, keys, vocab.Decoding(), 32)
+    integrate = sampling.integrate.__wrapped__
+    return integrate(spec.method, net, None, template, keys, vocab.Decoding(), 32)
 
 
 for platform, target, kernel in [

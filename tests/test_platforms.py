@@ -17,6 +17,8 @@ from sflm_jax.training import plan
 
 GIB = 2**30
 
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
+
 
 def owt(**overrides):
     settings = config.resolve(config.read_config("owt"), overrides)
@@ -44,19 +46,32 @@ def test_the_tpu_kernel_equals_plain_attention_in_value_and_gradient(wiring):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_cpu_kernel_equals_jaxs_attention_in_value_and_gradient(causal):
-    q, k, v, weights = 2 * jax.random.normal(jax.random.key(0), (4, 2, 3, 301, 8))
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "length", "tolerance"),
+    [
+        (kernels.blocked, "float32", 301, 1e-5),
+        pytest.param(kernels.cudnn, "bfloat16", 180, 2e-2, marks=needs_gpu),
+    ],
+)
+def test_a_kernel_equals_jaxs_attention_in_value_and_gradient(
+    kernel, dtype, length, tolerance, causal
+):
+    q, k, v, weights = 2 * jax.random.normal(jax.random.key(0), (4, 2, 3, length, 8), dtype)
 
     def plain(*arrays):
-        arrays = (jnp.swapaxes(x, 1, 2) for x in arrays)
+        arrays = (jnp.swapaxes(x, 1, 2).astype("float32") for x in arrays)
         return jax.nn.dot_product_attention(*arrays, scale=0.3, is_causal=causal).swapaxes(1, 2)
 
     def fused(q, k, v):
-        return kernels.blocked(q, k, v, scale=0.3, wiring=Wiring(rows=1, causal=causal))
+        wiring = Wiring(rows=1, causal=causal)
+        return kernel(q, k, v, scale=0.3, wiring=wiring).astype("float32")
 
-    (expected, plain_vjp), (actual, fused_vjp) = jax.vjp(plain, q, k, v), jax.vjp(fused, q, k, v)
-    np.testing.assert_allclose(actual, expected, atol=1e-4)
-    np.testing.assert_allclose(fused_vjp(weights), plain_vjp(weights), atol=2e-4)
+    def results(attend):
+        value, pullback = jax.vjp(attend, q, k, v)
+        return np.float32([value, *pullback(weights.astype("float32"))])
+
+    for actual, expected in zip(results(fused), results(plain), strict=True):
+        assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
 
 
 def test_less_memory_gives_smaller_micro_batches_and_then_remat():

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import softmax
 from support import assert_frequencies, assert_trees_close
 
-from sflm_jax import randomness, sphere, vocab
+from sflm_jax import devices, randomness, sphere, vocab
 from sflm_jax.methods.duo import evidence_bound
 
 B, L, D, V = 3, 7, 8, 1003
@@ -17,6 +17,12 @@ TARGETS, ACTIVE = rng.integers(V, size=(B, L)), rng.random((B, L)) < 0.7
 LOGITS = np.float64(HIDDEN) @ KERNEL + BIAS
 KEYS = jax.random.split(jax.random.key(0), (B, L))
 TILES = [None, 4 * V, 1]  # One tile; tiles that do not divide the rows; a row at a time.
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def platform(request, monkeypatch):
+    """Each platform lays its tiles out in its own way, and any machine can run both ways."""
+    monkeypatch.setattr(devices, "platform", lambda: request.param)
 
 
 def dense_posterior(temperature=1.0, top_k=None, top_p=None):
@@ -30,6 +36,7 @@ def dense_posterior(temperature=1.0, top_k=None, top_p=None):
 
 @pytest.mark.parametrize("tile_size", TILES)
 @pytest.mark.parametrize("share", [0, 1])
+@pytest.mark.usefixtures("platform")
 def test_tiled_cross_entropy_equals_the_dense_one_in_value_and_gradient(tile_size, share):
     weights = share * ACTIVE * np.float32(rng.random((B, L)))
 
@@ -50,7 +57,23 @@ def test_tiled_cross_entropy_equals_the_dense_one_in_value_and_gradient(tile_siz
     assert_trees_close(jax.jit(tiled)(*arrays), results[1][0], 1e-4)
 
 
-@pytest.mark.parametrize("tile_size", TILES[:2])
+@pytest.mark.usefixtures("platform")
+def test_another_loss_sees_the_real_ids_alone():
+    def tiled(kernel):
+        head = vocab.Head(kernel, BIAS, 4 * V)
+        return vocab.sum_losses(lambda x: jnp.tanh(x).mean(-1), head, HIDDEN, ACTIVE).total
+
+    def dense(kernel):
+        return (ACTIVE * jnp.tanh(HIDDEN @ kernel + BIAS).mean(-1)).sum()
+
+    assert_trees_close(*(jax.jit(jax.value_and_grad(f))(KERNEL) for f in (tiled, dense)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("tile_size", "platform"),
+    [(None, "cpu"), (4 * V, "cpu"), (4 * V, "gpu")],
+    indirect=["platform"],
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -64,7 +87,7 @@ def test_tiled_cross_entropy_equals_the_dense_one_in_value_and_gradient(tile_siz
     ],
     ids=str,
 )
-def test_tiled_velocity_and_mean_equal_the_sums_over_every_token(tile_size, options):
+def test_tiled_velocity_and_mean_equal_the_sums_over_every_token(tile_size, platform, options):
     table, z = sphere.uniform(KEYS[0, 0], (V, D)), sphere.uniform(KEYS[0, 1], (B, L, D))
     head, shared = vocab.Head(KERNEL, BIAS, tile_size), (vocab.Decoding(**options), table)
 

@@ -3,11 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sflm_jax import randomness, sharding
+from sflm_jax import devices, randomness, sharding
 from sflm_jax.data import Split
 from sflm_jax.methods.base import Mask, Method, Tokens
 from sflm_jax.model import LanguageModel
@@ -53,7 +52,7 @@ def validation_loss(lm: LanguageModel, split: Split, **options: Any) -> dict[str
     return metrics
 
 
-@jax.jit(static_argnames="method")
+@devices.jit(static_argnames="method")
 def _losses(
     method: Method, net: Net, seed: Array, count: int, strata: Array, tokens: Tokens, mask: Mask
 ) -> tuple[Array, Array, Array]:

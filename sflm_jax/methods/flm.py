@@ -75,7 +75,8 @@ class FLM(Method):
         def capped(logits: Array, targets: Array) -> Array:
             return vocab.cross_entropy(soft_cap(logits, self.logit_cap), targets)
 
-        return vocab.sum_losses(capped, net.head, self.denoise(net, noisy, alpha), mask, tokens)
+        fn = capped if self.logit_cap else vocab.cross_entropy
+        return vocab.sum_losses(fn, net.head, self.denoise(net, noisy, alpha), mask, tokens)
 
     def start(self, net: Net, step: Step) -> Vectors:
         return vocab.project_noise(step.keys, net.table, step.template.shape[1])

@@ -26,17 +26,14 @@ def split_heads(qkv: Float[Array, "b l 3*d"], heads: int, cache: Cache | None) -
     """Queries, keys and values, the first two rotated by their position."""
     batch, length, _ = qkv.shape
     # Columns are ordered (head, q/k/v, channel), so that splitting them over devices splits heads.
-    q, k, v = jnp.split(qkv.reshape(batch, length, heads, -1).swapaxes(1, 2), 3, -1)
-    half = q.shape[-1] // 2
-    angle = _positions(length, cache)[:, None] * 10000.0 ** (-jnp.arange(half) / half)
+    q, k, v = jnp.split(qkv.reshape(batch, length, heads, 6, -1), 3, 3)
+    half = q.shape[-1]
+    angle = _positions(length, cache)[:, None, None, None] * 10000.0 ** (-jnp.arange(half) / half)
     # Computed once: fused into its consumers, each sine would be recomputed for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
-
-    def rotate(x: Heads) -> Heads:
-        a, b = jnp.split(x, 2, -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
-
-    return [rotate(q), rotate(k), v]
+    signs = jnp.array([[-1.0], [1.0]])
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), signs * jnp.sin(angle)))
+    q, k = ((x * cos + jnp.flip(x, 3) * sin).astype(x.dtype) for x in (q, k))
+    return [x.reshape(batch, length, heads, -1).swapaxes(1, 2) for x in (q, k, v)]
 
 
 def attend(

@@ -34,6 +34,7 @@ class Network(nn.Module):
     vocabulary: Vocabulary
     length: int
     remat: bool = False  # Recomputes each block in the backward pass, to save memory.
+    unroll: bool = False  # Compiles each block apart, so that no loop copies its activations.
 
     def transform(
         self, h: Hidden, cache: Cache | None, context: Context
@@ -82,6 +83,7 @@ class Network(nn.Module):
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
+            unroll=self.settings.depth if self.unroll else 1,
         )
         layers = jnp.arange(self.settings.depth)
         return stack(self.settings, self.wiring, name="blocks")((h, cache), layers, context)[0]

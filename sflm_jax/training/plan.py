@@ -57,7 +57,7 @@ class Plan:
         shape = (size, self.trainer.network.length)
         batch = [(shape, np.int32), (shape, np.bool_), ((size,), np.bool_)]
         outputs = (jax.tree.map(lambda x: x.sharding, state), whole)
-        step = jax.jit(self.trainer.step, donate_argnums=0, out_shardings=outputs)
+        step = devices.jit(self.trainer.step, donate_argnums=0, out_shardings=outputs)
         with devices.computing(self.mesh, self.trainer.network.settings.dtype):
             return step.trace(
                 state,
@@ -121,10 +121,12 @@ def candidates(settings: Settings, spec: ModelSpec, memory: int) -> Iterator[Pla
     # Accumulating costs less than recomputing, so rematerialisation comes last.
     remats = (False, True) if train.remat is None else (train.remat,)
     options = [(remat, size) for remat in remats for size in sizes]
+    # With split weights, the loop is what gathers them a layer at a time.
+    unroll = devices.platform() == "gpu" and mesh.shape["fsdp"] == 1
     for remat, size in options:
         trainer = Trainer(
             method=spec.method,
-            network=network.clone(remat=remat),
+            network=network.clone(remat=remat, unroll=unroll and not remat),
             optimizer=make_optimizer(settings.optimizer, train.steps),
             ema_decay=settings.optimizer.ema_decay,
             batch_size=train.batch_size,

@@ -9,7 +9,7 @@ import optax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sflm_jax import randomness, schedules, sharding
+from sflm_jax import devices, randomness, schedules, sharding
 from sflm_jax.methods.base import Mask, Method, Tokens
 from sflm_jax.nets import Net, Network, Params
 
@@ -80,7 +80,10 @@ class Trainer:
             return self.apply(state, grads)
 
         applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-        updated = jax.lax.cond(applied, update, lambda state: state, state)
+        if devices.on_accelerator():  # With a branch, the host would wait for the gradients.
+            updated = optax.tree.where(applied, update(state), state)
+        else:
+            updated = jax.lax.cond(applied, update, lambda state: state, state)
         metrics = StepMetrics(loss, grad_norm, applied, stop.any())
         return dataclasses.replace(updated, step=state.step + 1), metrics
 

@@ -68,6 +68,8 @@ def _expectation(
     logits: Logits, table: Embeddings, factor: Callable[[Embeddings], Array | float]
 ) -> Float[Array, "n d"]:
     """sum_v softmax(logits)_v factor(e_v) e_v. A CPU takes as many ids at a time as stay cached."""
+    if devices.on_accelerator():  # As many rows as logits, a size that its products like.
+        table = jnp.pad(table, [(0, logits.shape[1] - len(table)), (0, 0)])
     ids = len(table)
     size = ids if devices.on_accelerator() else min(ids, _CPU_CHUNK)
     peak = logits.max(-1, keepdims=True)

@@ -15,6 +15,8 @@ from sflm_jax import devices, sharding
 IMPOSSIBLE = -1e30
 """The logit of an id that is never predicted. Finite, so that products with it stay defined."""
 
+_ALIGNED = 8  # A GPU copies both sides of a product whose sizes are no multiples of this.
+
 
 def default_tile_size() -> int:
     """The logits in a tile. As float32 they take 128 MiB on a CPU, and 1 GiB on an accelerator."""
@@ -29,10 +31,12 @@ class Head:
     bias: Float[Array, " v"] | None  # None: it is the kernel's last row.
     tile_size: int | None = struct.field(pytree_node=False, default=None)  # Logits in a tile.
 
-    def __call__(self, hidden: Float[Array, "n d"]) -> Float[Array, "n v"]:
+    def __call__(self, hidden: Float[Array, "n d"], dtype: Any = "float32") -> Float[Array, "n v"]:
+        """Float32 logits, rounded to `dtype` on their way through memory."""
         if self.bias is None:
             return stored(matmul(jnp.hstack([hidden, jnp.ones((len(hidden), 1))]), self.kernel))
-        return matmul(hidden, self.kernel) + self.bias
+        logits = matmul(hidden, self.kernel, dtype) + self.bias.astype(dtype)
+        return logits.astype(jnp.float32)
 
     def for_sampling(self) -> Self:
         """The same map, with impossible ids added up to a multiple of the `block_size`."""
@@ -68,9 +72,11 @@ def stored(x: PyTree) -> PyTree:
     return x if devices.on_accelerator() else jax.lax.optimization_barrier(x)
 
 
-def matmul(x: Float[Array, "*batch n"], y: Float[Array, "n m"]) -> Float[Array, "*batch m"]:
-    """x @ y, multiplied in y's dtype and summed in float32."""
-    return jnp.matmul(x.astype(y.dtype), y, preferred_element_type=jnp.float32)
+def matmul(
+    x: Float[Array, "*batch n"], y: Float[Array, "n m"], dtype: Any = "float32"
+) -> Float[Array, "*batch m"]:
+    """x @ y as `dtype`, multiplied in y's dtype and summed in float32."""
+    return jnp.matmul(x.astype(y.dtype), y, preferred_element_type=dtype)
 
 
 def cross_entropy(logits: Float[Array, "n v"], targets: Int[Array, " n"]) -> Float[Array, " n"]:
@@ -127,20 +133,23 @@ def sum_losses(
         return losses, losses
 
     def forward(head: Head, batch: Any) -> Any:
-        folded = head.folded()
+        (width, ids), dtype = head.kernel.shape, head.kernel.dtype
+        head = head.for_sampling() if devices.on_accelerator() else head
+        folded, extra = head.folded(), _ALIGNED if devices.on_accelerator() else 1
 
         def visit(sums: Any, live: Array, hidden: Array, weights: Array, *rest: Array) -> Any:
-            losses, scale, slopes = _with_slopes(fn, folded(hidden), *rest)
-            scale, slopes = jnp.where(live, weights * scale, 0), slopes.astype(head.kernel.dtype)
-            # Without the barrier XLA folds the transpose into a product that is twice as slow.
-            # The last row gives the bias's gradient in the same pass.
-            inputs = jax.lax.optimization_barrier(jnp.vstack([hidden.T * scale, scale]))
-            d_hidden = scale[:, None] * stored(matmul(slopes, head.kernel.T))
+            losses, scale, slopes = _with_slopes(fn, folded(hidden, dtype), ids, dtype, *rest)
+            scale = jnp.where(live, weights * scale, 0)[:, None]
+            # A column of ones gives the bias's gradient in the same pass.
+            inputs = scale * jnp.pad(hidden, [(0, 0), (0, extra)], constant_values=1)
+            # Rounded first, or a GPU would lay out every activation transposed.
+            inputs = stored(inputs.astype(dtype).T)
+            d_hidden = scale * stored(matmul(slopes, head.kernel.T))
             return sums + matmul(inputs, slopes), (weights * losses, d_hidden)
 
-        zeros = jnp.zeros((len(head.kernel) + 1, head.kernel.shape[1]))
+        zeros = jnp.zeros((width + extra, head.kernel.shape[1]))
         sums, (losses, d_hidden) = _fold_tiles(visit, zeros, head, *batch)
-        return (losses, losses), (sums, d_hidden)
+        return (losses, losses), (sums[: width + 1, :ids], d_hidden)
 
     def backward(gradients: Any, cotangents: tuple[Array, Array]) -> Any:
         # The first output is only ever summed, so all its cotangents are equal.
@@ -155,20 +164,21 @@ def sum_losses(
 
 
 def _with_slopes(
-    fn: Callable[..., Float[Array, " n"]], logits: Float[Array, "n v"], *rest: Array
+    fn: Callable[..., Array], logits: Float[Array, "n v"], ids: int, dtype: Any, *rest: Array
 ) -> tuple[Float[Array, " n"], Float[Array, " n"], Float[Array, "n v"]]:
-    """Each row's loss, and its gradient in the logits as a factor times a row.
+    """Each row's loss over its first `ids` logits, and its gradient as a factor times a row.
 
     Cross-entropy leaves the softmax's division to that factor, which saves a pass over the tile.
     """
     if fn is not cross_entropy:
-        losses, pullback = jax.vjp(lambda logits: fn(logits, *rest), logits)
-        return losses, jnp.ones_like(losses), pullback(jnp.ones_like(losses))[0]
+        losses, pullback = jax.vjp(lambda logits: fn(logits[:, :ids], *rest), logits)
+        return losses, jnp.ones_like(losses), pullback(jnp.ones_like(losses))[0].astype(dtype)
     targets, peak = (jnp.arange(len(logits)), *rest), logits.max(-1)
     gap, logits = stored((peak - logits[targets], logits))
     odds = stored(jnp.exp(logits - peak[:, None]))
     total = odds.sum(-1)
-    return jnp.log(total) + gap, 1 / total, odds.at[targets].add(-total)
+    slopes = odds.astype(dtype).at[targets].set((jnp.exp(-gap) - total).astype(dtype))
+    return jnp.log(total) + gap, 1 / total, slopes
 
 
 def _fold_tiles(
@@ -187,6 +197,7 @@ def _fold_tiles(
     limit = head.tile_size or default_tile_size()
     tiles = -(-count // max(limit // head.kernel.shape[1], 1))
     size = -(-count // tiles)
+    size += -size % _ALIGNED if devices.on_accelerator() else 0
 
     if tiles == 1:
         carry, results = visit(carry, flat, *rows)
