@@ -11,7 +11,7 @@ import argparse
 import json
 import statistics
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
@@ -44,16 +44,15 @@ class Outcome(NamedTuple):
 
 
 def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) -> Outcome:
-    def resolved(changes: dict[str, Any]) -> Any:
-        return config.resolve(config.read_config(study.config), study.base | changes | flags)
-
-    def cost(changes: dict[str, Any]) -> int:
-        settings = resolved(changes)
-        return step_flops(settings, settings.spec(data.make_codec(settings.data)).network)
-
-    changes, reference = study.runs[row.run], study.runs["paper"]
-    budget = row.compute * resolved(reference).train.steps * cost(reference)
-    steps = max(round(budget / cost(changes)), 1)
+    values, changes = config.read_config(study.config), study.runs[row.run]
+    settings, reference = (
+        config.resolve(values, study.base | own | flags) for own in (changes, study.runs["paper"])
+    )
+    network, papers = (s.spec(data.make_codec(s.data)).network for s in (settings, reference))
+    cost = step_flops(settings, network)
+    steps = max(
+        round(row.compute * reference.train.steps * step_flops(reference, papers) / cost), 1
+    )
     training = study.base | changes | flags | _BRIEF_EVALUATION
     training |= {"seed": seed, "train.steps": steps}
     sampling = study.evaluation | row.sampler | {"sample.steps": row.passes} | flags
@@ -62,14 +61,11 @@ def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) 
     kept = run / "results" / f"{digest(row.sampler)[:8]}-{row.passes}.json"
     metrics = sweep.run_row(study.config, run, training, sampling, kept)
 
-    settings = resolved(changes)
-    tokens = steps * settings.train.batch_size * data.make_codec(settings.data).length
+    tokens = steps * settings.train.batch_size * network.length
     speed = statistics.median(line["tokens_per_second"] for line in read_metrics(run))
-    spent = metrics.get("passes", row.passes), steps * cost(changes), tokens / speed
+    spent = metrics.get("passes", row.passes), steps * cost, tokens / speed
     if "accuracy" in metrics:
-        return Outcome(
-            *(100 * metrics[f"accuracy{e}"] for e in ("", "_low", "_high")), None, *spent
-        )
+        return Outcome(*sweep.percent_solved(metrics), None, *spent)
     held_out = data.prepare(settings.data).validation
     target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
     *perplexity, entropy = sweep.at_entropy(metrics, target) or [np.nan] * 4

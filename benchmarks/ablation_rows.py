@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
-from sflm_jax.recipes import RECIPES
+from sflm_jax.recipes import RECIPES, spelled_out
 
 Changes = dict[str, Any]
 
 
 def _sampler(recipe: str) -> Changes:
-    return {key: value for key, value in RECIPES[recipe].items() if key.startswith("sample.")}
+    return spelled_out({"recipe": recipe}, only="sample.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Study(NamedTuple):
 
 _SHORT = RECIPES["paper"] | {"method.sflm.adapt_after": 20, "optimizer.warmup_steps": 20}
 _MUON = {"optimizer.name": "muon"}
-_CARRY = {"method.sflm.self_conditioning": 0.5}
+_CARRY = {"method.sflm.self_conditioning": 0.9}
 _RUNS: dict[str, Changes] = {
     "plain": {"method.sflm.truncation": None, "method.sflm.adaptive": False},
     "truncated": {"method.sflm.adaptive": False},
@@ -44,7 +44,6 @@ _RUNS: dict[str, Changes] = {
     "muon": _MUON,
     "carry": _CARRY,
     "best": RECIPES["best"],
-    "best-0.9": RECIPES["best"] | {"method.sflm.self_conditioning": 0.9},
     "mdlm": _MUON | {"method.name": "mdlm"},
     "duo": _MUON | {"method.name": "duo"},
 }
@@ -83,6 +82,7 @@ _SUDOKU = Study(
     | {
         "paper-apart": _APART,
         "best-apart": _RUNS["best"] | _APART,
+        "half-apart": _RUNS["best"] | _APART | {"method.sflm.self_conditioning": 0.5},
         "duo-apart": _RUNS["duo"] | _APART | {"method.duo.mark_prompt": False},
         "best-few": _FEW,
         "best-few-augmented": _FEW | {"data.sudoku.augment": True},
@@ -99,8 +99,8 @@ _SUDOKU = Study(
         ),
         Row("Paper's + a third re-noised", "paper", {"sample.renoise": 1 / 3}),
         Row("Best, not settling", "best", _BEST | {"sample.settle": None}),
-        Row("Best, with rate 0.9", "best-0.9", _BEST, compute=0.25),
         Row("Puzzle then solution: best", "best-apart", _BEST),
+        Row("Puzzle then solution: best, at rate 0.5", "half-apart", _BEST),
         Row("Puzzle then solution: best + committing", "best-apart", _BEST | _COMMIT),
         Row("Puzzle then solution: paper's", "paper-apart"),
         Row("Puzzle then solution: Duo with Muon", "duo-apart", seeds=3),

@@ -8,9 +8,11 @@ mkdir -p "$out"
 
 case ${1:-} in
   parity) # Logits, losses, gradients and trajectories in float32; bfloat16 with fused attention.
-    python -m pytest tests/test_{sphere,vocab,reference,sampling,self_conditioning}.py |
+    XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -n 4 \
+      tests/test_{sphere,vocab,reference,sampling,self_conditioning}.py \
+      tests/test_platforms.py::test_a_kernel_equals_jaxs_attention_in_value_and_gradient |
       tee "$out/parity.txt" ;;
-  speed) # WORK is train, exact, top1 or stochastic, at the size of OpenWebText, beside PyTorch.
+  speed) # Beside PyTorch. WORK is train, exact, top1 or stochastic at OpenWebText's size, or Sudoku.
     # Shares are of PEAK_TFLOPS, by default an H100's dense bfloat16 figure.
     python -m benchmarks.speed accelerator --only "${2:?name the work}" \
       --peak-tflops "${PEAK_TFLOPS:-989}" "${@:3}" | tee "$out/speed-$2.md" ;;

@@ -25,10 +25,11 @@ def reset_peak() -> None:
 
 
 def peak_bytes() -> int:
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
+    if "sflm_jax" in sys.modules:  # Its libraries may import PyTorch too.
+        if stats := sys.modules["jax"].devices()[0].memory_stats():
+            return stats["peak_bytes_in_use"]
+    elif "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
         return sys.modules["torch"].cuda.max_memory_allocated()
-    if "jax" in sys.modules and (stats := sys.modules["jax"].devices()[0].memory_stats()):
-        return stats["peak_bytes_in_use"]
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 

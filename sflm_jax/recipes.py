@@ -12,7 +12,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     # The winner of docs/ablation.md. It leaves the data, the model's size and the rate alone.
     "best": {
         "optimizer.name": "muon",
-        "method.sflm.self_conditioning": 0.5,
+        "method.sflm.self_conditioning": 0.9,
         "sample.renoise": 1.0,
         "sample.settle": 0.99,
     },

@@ -17,15 +17,13 @@ from sflm_jax.training.workdir import REPORT
 
 
 def write(
-    workdir: epath.Path, lm: LanguageModel, losses: ExampleLosses, samples: Samples
+    workdir: epath.Path, lm: LanguageModel, losses: ExampleLosses | None, samples: Samples
 ) -> epath.Path:
-    sections = {
-        "Training": _image(plots.curves([workdir]), "Training curves"),
-        "Noise levels": _image(draw_levels(lm, losses), "Loss by noise level, and the schedule"),
-        "Samples": viewer.fragment(samples),
-    }
-    if not lm.net.network.wiring.conditioned:
-        del sections["Noise levels"]
+    sections = {"Training": _image(plots.curves([workdir]), "Training curves")}
+    if losses is not None:
+        levels = draw_levels(lm, losses)
+        sections["Noise levels"] = _image(levels, "Loss by noise level, and the schedule")
+    sections["Samples"] = viewer.fragment(samples)
     lines = (repr(lm), summary(read_metrics(workdir)[-1]))
     body = [f"<p>{html.escape(line)}</p>" for line in lines]
     body += [f"<h2>{title}</h2>{content}" for title, content in sections.items()]

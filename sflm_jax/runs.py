@@ -84,7 +84,9 @@ def _conclude(run: "Run") -> LanguageModel:
         from sflm_jax import report  # Matplotlib is slow to import.
 
         count = min(settings.eval.examples or _REPORTED_EXAMPLES, _REPORTED_EXAMPLES)
-        losses = example_losses(lm, split, examples=count, seed=0, batch_size=options.batch_size)
+        size, losses = options.batch_size, None
+        if lm.net.network.wiring.conditioned:
+            losses = example_losses(lm, split, examples=count, seed=0, batch_size=size)
         if devices.is_leader():
             say(f"Curves and samples are in {report.write(run.workdir, lm, losses, samples)}")
     return lm

@@ -63,9 +63,13 @@ def integrate(
         undecided = known(noisy) == FREE
         if not record:
             return undecided.any(1), None
-        guess, confidence = method.guess(net, noisy, step)
-        frame = jnp.where(undecided, guess, known(noisy)), jnp.where(undecided, confidence, 1)
-        return undecided.any(1), Frames(*(x[:, None] for x in frame))
+
+        def guessed(frame: Frames) -> Frames:
+            guess = Frames(*method.guess(net, noisy, step))
+            return jax.tree.map(lambda new, old: jnp.where(undecided, new, old), guess, frame)
+
+        certain = Frames(known(noisy), jnp.ones(template.shape))
+        return undecided.any(1), _only_if(undecided.any(), guessed, certain)
 
     def move(noisy: Noisy, call: Int[Array, ""]) -> tuple[Noisy, Any]:
         def advance(noisy: Noisy) -> Noisy:
@@ -88,13 +92,13 @@ def integrate(
     tokens = _only_if(busy.any(), finish, known(noisy))
     if frame is not None:
         frames = jax.tree.map(
-            lambda before, end: jnp.concatenate([before[:, :, 0].swapaxes(0, 1), end], 1),
+            lambda before, end: jnp.concatenate([before, end[None]]).swapaxes(0, 1),
             frames,
-            frame._replace(tokens=tokens[:, None]),
+            frame._replace(tokens=tokens),
         )
     return Integrated(tokens, were_busy.sum(0) + busy, frames, noisy)
 
 
-def _only_if(needed: Bool[Array, ""], fn: Callable[[Noisy], Noisy], state: Noisy) -> Noisy:
+def _only_if(needed: Bool[Array, ""], fn: Callable[[Any], Any], state: Any) -> Any:
     """A loop that runs once or not at all. A `cond` would copy the state, such as AR's cache."""
     return jax.lax.fori_loop(0, needed.astype(jnp.int32), lambda _, state: fn(state), state)

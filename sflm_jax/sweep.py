@@ -50,10 +50,15 @@ def run_row(
 def figure(metrics: dict[str, Any]) -> str:
     """Accuracy; or the frontier's perplexity at the target entropy, else at its nearest end."""
     if "accuracy" in metrics:
-        return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * metrics[f"accuracy{e}"] for e in _ENDS))
+        return "{:.1f} ({:.1f} to {:.1f})".format(*percent_solved(metrics))
     if (found := at_entropy(metrics, TARGET_ENTROPY)) is None:
         return "not measured"
     return "{:.1f} ({:.1f} to {:.1f}) at entropy {:.2f}".format(*found)
+
+
+def percent_solved(metrics: dict[str, Any]) -> list[float]:
+    """Accuracy and its interval."""
+    return [100 * metrics[f"accuracy{end}"] for end in _ENDS]
 
 
 def at_entropy(metrics: dict[str, Any], target: float) -> tuple[float, ...] | None:

@@ -75,6 +75,6 @@ class SudokuSplit:
             grids = apply_symmetries(grids, symmetries)
         return Batch(*self.codec.examples(grids[:, 0], grids[:, 1]))
 
-    def pairs(self, indices: Indices) -> list[tuple[str, ...]]:
+    def pairs(self) -> list[tuple[str, ...]]:
         """Puzzles and their solutions, as strings of digits."""
-        return [tuple("".join(map(str, grid)) for grid in self.grids[i]) for i in indices]
+        return [tuple("".join(map(str, grid)) for grid in pair) for pair in self.grids]

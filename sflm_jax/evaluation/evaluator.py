@@ -60,7 +60,7 @@ class Evaluator:
         if isinstance(codec, data.SudokuCodec) and settings.puzzles:
             problems = tasks.solved_puzzles(settings.puzzles, codec.size)
         elif isinstance(held_out, SudokuSplit):
-            problems = held_out.pairs(range(len(held_out)))
+            problems = held_out.pairs()
         elif settings.gsm8k:
             problems = list(data.read_records(settings.gsm8k, ("question", "answer")))
             if not problems:

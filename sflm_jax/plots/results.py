@@ -54,7 +54,7 @@ def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Pic
 
 def noise_levels(run: paths.PathLike, examples: int = 512) -> Picture:
     """A run's held-out loss against the signal level, beside the schedule that it learned."""
-    lm, settings = Job(workdir=run, overrides={"eval.examples": examples}).open_model()
+    lm, settings = Job(workdir=run).open_model()
     split = held_out(lm, settings)
     return draw_levels(lm, example_losses(lm, split, examples=examples, seed=0, batch_size=None))
 

@@ -85,6 +85,8 @@ class Plan:
         ):
             kept += 4 * model.heads * network.length / tensor
         blocks = 5 * kept + model.depth * (4 * model.width if network.remat else kept)
+        if network.unroll:  # The compiler then keeps what a loop would recompute.
+            blocks += model.depth * 10 * model.width
         logits = 12 * min(default_tile_size(), positions * rows)
         gathered_head = 12 * model.width * rows
         return int(positions * (blocks + 32 * model.width) + logits + gathered_head)
