@@ -164,8 +164,9 @@ def main(argv: list[str] | None = None) -> int:
         flags = (_VALIDATION if args.validation else {}) | flags
         if not any(args.only in row.name for row in study.rows):
             raise UserError(f"No row's name holds {args.only!r}.")
+        first = 1 if args.validation else study.first_seed
         results = [
-            (row, [measure(study, row, seed, folder, flags) for seed in range(1, row.seeds + 1)])
+            (row, [measure(study, row, first + n, folder, flags) for n in range(row.seeds)])
             for row in study.rows
             if args.only in row.name
         ]

@@ -31,6 +31,7 @@ class Study(NamedTuple):
     evaluation: Changes
     runs: dict[str, Changes]
     rows: list[Row]
+    first_seed: int = 1  # Of the training runs, unless choosing settings.
 
 
 _SHORT = RECIPES["paper"] | {"method.sflm.adapt_after": 20, "optimizer.warmup_steps": 20}
@@ -61,7 +62,6 @@ _SHARED = [
     Row("Ladder: S-arch", "sarch"),
     Row("Ladder: S-arch, top-1", "sarch", {"sample.top_k": 1}),
     Row("Paper's + Muon", "muon"),
-    Row("Paper's + self-conditioning", "carry"),
     Row("Paper's + stochastic velocity", "paper", {"sample.velocity": "stochastic"}),
     Row("Paper's + re-noising", "paper", _RENOISE),
     Row("Paper's + committing", "paper", _COMMIT),
@@ -97,6 +97,7 @@ _SUDOKU = Study(
             Row("Paper's + both samplers", "paper", _RENOISE | _COMMIT, passes=n)
             for n in (4, 8, 32)
         ),
+        Row("Paper's + self-conditioning", "carry"),
         Row("Paper's + a third re-noised", "paper", {"sample.renoise": 1 / 3}),
         Row("Best, not settling", "best", _BEST | {"sample.settle": None}),
         Row("Puzzle then solution: best", "best-apart", _BEST),
@@ -109,24 +110,23 @@ _SUDOKU = Study(
     ],
 )
 
-_BYTES, _MORE = {"data.tokenizer": "bytes"}, {"eval.samples": 128}
 _TEXT = Study(
     config="text",
     score="Generative perplexity at the data's entropy",
     base=_SHORT
     | {"data.length": 64, "data.prompt_rate": 0, "eval.every": None}
     | {"model.width": 96, "model.depth": 3, "model.condition_width": 32}
-    | {"optimizer.learning_rate": 5e-3, "train.steps": 1200, "train.checkpoint_every": 1000},
+    | {"optimizer.learning_rate": 3e-3, "train.steps": 2000, "train.checkpoint_every": 1000},
     evaluation={"eval.judge": "distilbert/distilgpt2", "eval.samples": 64}
-    | {"eval.temperatures": (0.8, 1.0, 1.15)},
-    runs=_RUNS | {"paper-bytes": _BYTES, "best-bytes": _RUNS["best"] | _BYTES},
+    | {"eval.temperatures": (0.85, 1.0, 1.2)},
+    runs=_RUNS | {"best": _RUNS["best"] | {"optimizer.name": "adamw"}, "best-muon": _RUNS["best"]},
     rows=[
         *_SHARED,
         Row("Paper's recipe", "paper", passes=4),
         Row("Best recipe", "best", _BEST, passes=4),
-        Row("Bytes: paper's", "paper-bytes", _MORE, compute=3),
-        Row("Bytes: best", "best-bytes", _BEST | _MORE, compute=3),
+        Row("Best + Muon", "best-muon", _BEST),
     ],
+    first_seed=101,  # The corpus is the same when choosing settings, so the runs must differ.
 )
 
 STUDIES = {"sudoku": _SUDOKU, "text": _TEXT}
