@@ -119,11 +119,15 @@ _TEXT = Study(
     | {"optimizer.learning_rate": 3e-3, "train.steps": 2000, "train.checkpoint_every": 1000},
     evaluation={"eval.judge": "distilbert/distilgpt2", "eval.samples": 64}
     | {"eval.temperatures": (0.85, 1.0, 1.2)},
-    runs=_RUNS | {"best": _RUNS["best"] | {"optimizer.name": "adamw"}, "best-muon": _RUNS["best"]},
+    runs=_RUNS
+    | {"best": _RUNS["best"] | {"optimizer.name": "adamw"}, "best-muon": _RUNS["best"]}
+    | {f"{name}-adamw": {"method.name": name} for name in ("duo", "mdlm")},
     rows=[
         *_SHARED,
         Row("Paper's recipe", "paper", passes=4),
         Row("Best recipe", "best", _BEST, passes=4),
+        Row("Duo with AdamW", "duo-adamw"),
+        Row("MDLM with AdamW", "mdlm-adamw"),
         Row("Best + Muon", "best-muon", _BEST),
     ],
     first_seed=101,  # The corpus is the same when choosing settings, so the runs must differ.

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -17,8 +18,9 @@ from sflm_jax.paths import PathLike, cache_root
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
 
 # On a GPU, cuBLAS multiplies faster than XLA's own Triton kernels, and some of those fail to
-# compile. Other platforms ignore the option. It is allowed on an outermost function only.
-jit = functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
+# compile. Only an outermost function can take the option, and a TPU's compiler is spared it.
+_OPTIONS = None if importlib.util.find_spec("libtpu") else {"xla_gpu_enable_triton_gemm": False}
+jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 def platform() -> str:

@@ -2,6 +2,8 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
 # Set before JAX starts, and inherited by workers and subprocesses. The models are tiny, so
 # compiling is most of the time: it is done without optimisation, and once for all processes.
 _OWN_CACHE = "PYTEST_XDIST_WORKER" not in os.environ
@@ -11,6 +13,12 @@ if _OWN_CACHE:
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def platform(request, monkeypatch):
+    """Each platform has its own forms of some work, and any machine can run both."""
+    monkeypatch.setattr("sflm_jax.devices.platform", lambda: request.param)
 
 
 def pytest_unconfigure():

@@ -66,13 +66,13 @@ def test_signal_level_at_their_times(name):
 
 
 @pytest.mark.parametrize("name", SPHERES[:2])
-@pytest.mark.parametrize("remat", [False, True])
-def test_gradients_through_the_slerp(name, remat):
+@pytest.mark.parametrize("form", [{}, {"remat": True}, {"unroll": True}], ids=str)
+def test_gradients_through_the_slerp(name, form):
     lm, theirs = reference(name, False)
     batch = (theirs["tokens"], theirs["loss_mask"] > 0, jnp.float32(theirs["alpha"]))
 
     def loss(params):
-        net = Net.bind(lm.net.network.clone(remat=remat), params)
+        net = Net.bind(lm.net.network.clone(**form), params)
         noisy = lm.method.rotate(net, jnp.float32(theirs["noise"]), *batch)
         state = lm.method.encode(net, noisy, batch[2])
         return lm.method.loss(net, state, *batch).total / batch[1].sum(), noisy

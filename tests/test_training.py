@@ -236,6 +236,7 @@ def test_a_masked_model_of_text_fits_pairs_and_keeps_its_mask_row(tmp_path, monk
     np.testing.assert_array_equal(table, params["table"][[*range(258), 257]])
 
 
+@pytest.mark.usefixtures("platform")
 def test_a_non_finite_step_changes_nothing_but_the_count():
     lm, theirs = reference("sflm_dit")
     optimizer = make_optimizer(OptimizerSettings(warmup_steps=0), 10)

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import softmax
 from support import assert_frequencies, assert_trees_close
 
-from sflm_jax import devices, randomness, sphere, vocab
+from sflm_jax import randomness, sphere, vocab
 from sflm_jax.methods.duo import evidence_bound
 
 B, L, D, V = 3, 7, 8, 1003
@@ -17,12 +17,6 @@ TARGETS, ACTIVE = rng.integers(V, size=(B, L)), rng.random((B, L)) < 0.7
 LOGITS = np.float64(HIDDEN) @ KERNEL + BIAS
 KEYS = jax.random.split(jax.random.key(0), (B, L))
 TILES = [None, 4 * V, 1]  # One tile; tiles that do not divide the rows; a row at a time.
-
-
-@pytest.fixture(params=["cpu", "gpu"])
-def platform(request, monkeypatch):
-    """Each platform lays its tiles out in its own way, and any machine can run both ways."""
-    monkeypatch.setattr(devices, "platform", lambda: request.param)
 
 
 def dense_posterior(temperature=1.0, top_k=None, top_p=None):
@@ -55,6 +49,20 @@ def test_tiled_cross_entropy_equals_the_dense_one_in_value_and_gradient(tile_siz
     results = [jax.jit(jax.value_and_grad(f, (0, 1, 2), True))(*arrays) for f in (tiled, dense)]
     assert_trees_close(*results, 1e-4)
     assert_trees_close(jax.jit(tiled)(*arrays), results[1][0], 1e-4)
+
+
+@pytest.mark.parametrize("platform", ["gpu"], indirect=True)
+def test_bfloat16_logits_keep_the_loss_and_give_an_impossible_id_no_gradient(platform):
+    bias, targets = np.append(BIAS[:-1], np.float32(vocab.IMPOSSIBLE)), TARGETS % (V - 1)
+
+    def loss(kernel, dtype):
+        head = vocab.Head(kernel.astype(dtype), bias, 4 * V)
+        return vocab.sum_losses(vocab.cross_entropy, head, HIDDEN, ACTIVE, targets).total
+
+    both = jax.jit(jax.value_and_grad(loss), static_argnums=1)
+    (rounded, slopes), (exact, true) = both(KERNEL, "bfloat16"), both(KERNEL, "float32")
+    assert abs(rounded / exact - 1) < 0.01 and not slopes[:, -1].any()
+    assert np.linalg.norm(slopes - true) < 0.03 * np.linalg.norm(true)
 
 
 @pytest.mark.usefixtures("platform")

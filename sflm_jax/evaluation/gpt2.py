@@ -1,7 +1,6 @@
 """GPT-2 for scoring: the hub's files in, next-token losses out, all in float32."""
 
 import dataclasses
-import functools
 import json
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import safetensors
 import tokenizers
 from jaxtyping import Array, Float, Int
 
+from sflm_jax import devices
 from sflm_jax.errors import UserError
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
@@ -139,7 +139,7 @@ def _embed(weights: Weights, tokens: Int[Array, "b l"]) -> Float[Array, "b l d"]
     return weights["wte.weight"][tokens] + weights["wpe.weight"][: tokens.shape[1]]
 
 
-@functools.partial(jax.jit, static_argnames="heads")
+@devices.jit(static_argnames="heads")
 def _block(weights: Weights, x: Float[Array, "b l d"], heads: int) -> Float[Array, "b l d"]:
     qkv = _dense(weights, "attn.c_attn", _norm(weights, "ln_1", x))
     query, key, value = jnp.unstack(qkv.reshape(*x.shape[:2], 3, heads, -1), axis=2)
@@ -149,7 +149,7 @@ def _block(weights: Weights, x: Float[Array, "b l d"], heads: int) -> Float[Arra
     return x + _dense(weights, "mlp.c_proj", inner)
 
 
-@jax.jit
+@devices.jit
 def _head_nll(
     weights: Weights, hidden: Float[Array, "b l d"], targets: Int[Array, "b l"]
 ) -> Float[Array, "b l"]:

@@ -122,7 +122,7 @@ class Method:
 
     def for_sampling(self, net: Net) -> Net:
         """Work on the weights that is done once for all steps."""
-        return dataclasses.replace(net, head=net.head.for_sampling())
+        return dataclasses.replace(net, head=net.head.padded())
 
     def start(self, net: Net, step: Step) -> Noisy:
         raise NotImplementedError

@@ -29,8 +29,8 @@ def split_heads(qkv: Float[Array, "b l 3*d"], heads: int, cache: Cache | None) -
     q, k, v = jnp.split(qkv.reshape(batch, length, heads, 6, -1), 3, 3)
     half = q.shape[-1]
     angle = _positions(length, cache)[:, None, None, None] * 10000.0 ** (-jnp.arange(half) / half)
-    # Computed once: fused into its consumers, each sine would be recomputed for every head.
     signs = jnp.array([[-1.0], [1.0]])
+    # Computed once: fused into its consumers, each sine would be recomputed for every head.
     cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), signs * jnp.sin(angle)))
     q, k = ((x * cos + jnp.flip(x, 3) * sin).astype(x.dtype) for x in (q, k))
     return [x.reshape(batch, length, heads, -1).swapaxes(1, 2) for x in (q, k, v)]

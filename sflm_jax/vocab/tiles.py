@@ -32,13 +32,13 @@ class Head:
     tile_size: int | None = struct.field(pytree_node=False, default=None)  # Logits in a tile.
 
     def __call__(self, hidden: Float[Array, "n d"], dtype: Any = "float32") -> Float[Array, "n v"]:
-        """Float32 logits, rounded to `dtype` on their way through memory."""
+        """Float32 logits. Unless the bias is folded in, they pass through memory as `dtype`."""
         if self.bias is None:
             return stored(matmul(jnp.hstack([hidden, jnp.ones((len(hidden), 1))]), self.kernel))
         logits = matmul(hidden, self.kernel, dtype) + self.bias.astype(dtype)
         return logits.astype(jnp.float32)
 
-    def for_sampling(self) -> Self:
+    def padded(self) -> Self:
         """The same map, with impossible ids added up to a multiple of the `block_size`."""
         if self.bias is None:
             return self
@@ -106,9 +106,7 @@ def map_logits(
 
         return _fold_tiles(visit, None, head, *batch)[1]
 
-    return sharding.on_each_device(
-        local, (head.for_sampling(), shared), (active, hidden, *per_position)
-    )
+    return sharding.on_each_device(local, (head.padded(), shared), (active, hidden, *per_position))
 
 
 def sum_losses(
@@ -134,7 +132,7 @@ def sum_losses(
 
     def forward(head: Head, batch: Any) -> Any:
         (width, ids), dtype = head.kernel.shape, head.kernel.dtype
-        head = head.for_sampling() if devices.on_accelerator() else head
+        head = head.padded() if devices.on_accelerator() else head
         folded, extra = head.folded(), _ALIGNED if devices.on_accelerator() else 1
 
         def visit(sums: Any, live: Array, hidden: Array, weights: Array, *rest: Array) -> Any:
