@@ -62,6 +62,7 @@ _SHARED = [
     Row("Ladder: S-arch", "sarch"),
     Row("Ladder: S-arch, top-1", "sarch", {"sample.top_k": 1}),
     Row("Paper's + Muon", "muon"),
+    Row("Paper's + self-conditioning", "carry"),
     Row("Paper's + stochastic velocity", "paper", {"sample.velocity": "stochastic"}),
     Row("Paper's + re-noising", "paper", _RENOISE),
     Row("Paper's + committing", "paper", _COMMIT),
@@ -97,7 +98,6 @@ _SUDOKU = Study(
             Row("Paper's + both samplers", "paper", _RENOISE | _COMMIT, passes=n)
             for n in (4, 8, 32)
         ),
-        Row("Paper's + self-conditioning", "carry"),
         Row("Paper's + a third re-noised", "paper", {"sample.renoise": 1 / 3}),
         Row("Best, not settling", "best", _BEST | {"sample.settle": None}),
         Row("Puzzle then solution: best", "best-apart", _BEST),
@@ -119,16 +119,13 @@ _TEXT = Study(
     | {"optimizer.learning_rate": 3e-3, "train.steps": 2000, "train.checkpoint_every": 1000},
     evaluation={"eval.judge": "distilbert/distilgpt2", "eval.samples": 64}
     | {"eval.temperatures": (0.85, 1.0, 1.2)},
-    runs=_RUNS
-    | {"best": _RUNS["best"] | {"optimizer.name": "adamw"}, "best-muon": _RUNS["best"]}
-    | {f"{name}-adamw": {"method.name": name} for name in ("duo", "mdlm")},
+    runs=_RUNS | {"best-adamw": _RUNS["best"] | {"optimizer.name": "adamw"}},
     rows=[
         *_SHARED,
+        Row("Best, with AdamW", "best-adamw", _BEST, seeds=3),
+        Row("Best, with AdamW", "best-adamw", _BEST, compute=0.25, seeds=3),
         Row("Paper's recipe", "paper", passes=4),
         Row("Best recipe", "best", _BEST, passes=4),
-        Row("Duo with AdamW", "duo-adamw"),
-        Row("MDLM with AdamW", "mdlm-adamw"),
-        Row("Best + Muon", "best-muon", _BEST),
     ],
     first_seed=101,  # The corpus is the same when choosing settings, so the runs must differ.
 )
