@@ -96,7 +96,9 @@ def table(results: list[tuple[Row, list[Outcome]]]) -> str:
 
 
 def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Picture:
-    """A line for each name that has several rows; a dot for each seed."""
+    """A line for each name that has several rows; a dot for each seed of matched entropy."""
+    results = [(row, [o for o in outcomes if o.entropy is None]) for row, outcomes in results]
+    results = [(row, outcomes) for row, outcomes in results if outcomes]
     figure = Picture(9, 3.6)
     by_compute, by_passes = figure.subplots(1, 2, sharey=True)
     names = [row.name for row, _ in results]
