@@ -78,11 +78,18 @@ def test_less_memory_gives_smaller_micro_batches_and_then_remat():
     with devices.targeting("gpu"):
         plans = [next(plan.candidates(*owt(), int(size * GIB))) for size in (60, 16, 5.6)]
     assert [(p.micro_batch_size, p.trainer.network.remat) for p in plans] == [
-        (128, False),
+        (64, False),
         (16, False),
         (1, True),
     ]
     assert all(p.micro_batch_size * p.trainer.micro_batches == 512 for p in plans)
+
+
+def test_the_memory_estimate_is_near_what_an_h100s_compiler_allots():
+    with devices.targeting("gpu"):
+        unrolled = next(plan.candidates(*owt(**{"train.batch_size": 32}), 60 * GIB))
+        estimate = unrolled.state_bytes() + unrolled.activation_bytes()
+    assert unrolled.trainer.network.unroll and 19.8e9 <= estimate < 1.1 * 19.8e9
 
 
 def test_a_step_that_cannot_fit_is_refused():
