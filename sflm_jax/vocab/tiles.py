@@ -140,7 +140,7 @@ def sum_losses(
             scale = jnp.where(live, weights * scale, 0)[:, None]
             # A column of ones gives the bias's gradient in the same pass.
             inputs = scale * jnp.pad(hidden, [(0, 0), (0, extra)], constant_values=1)
-            # Rounded first, or a GPU would lay out every activation transposed.
+            # Rounded first, so that a GPU can fold the transpose into the product.
             inputs = stored(inputs.astype(dtype).T)
             d_hidden = scale * stored(matmul(slopes, head.kernel.T))
             return sums + matmul(inputs, slopes), (weights * losses, d_hidden)
