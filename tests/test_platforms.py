@@ -45,17 +45,8 @@ def test_the_tpu_kernel_equals_plain_attention_in_value_and_gradient(wiring):
     np.testing.assert_allclose(fused_vjp(weights), plain_vjp(weights), atol=1e-4)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(
-    ("kernel", "dtype", "length", "tolerance"),
-    [
-        (kernels.blocked, "float32", 301, 1e-5),
-        pytest.param(kernels.cudnn, "bfloat16", 180, 2e-2, marks=needs_gpu),
-    ],
-)
-def test_a_kernel_equals_jaxs_attention_in_value_and_gradient(
-    kernel, dtype, length, tolerance, causal
-):
+def fused_and_plain(kernel, dtype, length, causal):
+    """For each, the value and the three gradients."""
     q, k, v, weights = 2 * jax.random.normal(jax.random.key(0), (4, 2, 3, length, 8), dtype)
 
     def plain(*arrays):
@@ -66,12 +57,25 @@ def test_a_kernel_equals_jaxs_attention_in_value_and_gradient(
         wiring = Wiring(rows=1, causal=causal)
         return kernel(q, k, v, scale=0.3, wiring=wiring).astype("float32")
 
-    def results(attend):
+    for attend in (fused, plain):
         value, pullback = jax.vjp(attend, q, k, v)
-        return np.float32([value, *pullback(weights.astype("float32"))])
+        yield np.float32([value, *pullback(weights.astype("float32"))])
 
-    for actual, expected in zip(results(fused), results(plain), strict=True):
-        assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_cpu_kernel_equals_jaxs_attention_in_value_and_gradient(causal):
+    actual, expected = fused_and_plain(kernels.blocked, "float32", 301, causal)
+    np.testing.assert_allclose(actual[0], expected[0], atol=1e-4)
+    np.testing.assert_allclose(actual[1:], expected[1:], atol=2e-4)
+    for ours, exact in zip(actual, expected, strict=True):
+        assert np.linalg.norm(ours - exact) < 1e-5 * np.linalg.norm(exact)
+
+
+@needs_gpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_equals_jaxs_attention_in_value_and_gradient(causal):
+    for ours, exact in zip(*fused_and_plain(kernels.cudnn, "bfloat16", 180, causal), strict=True):
+        assert np.linalg.norm(ours - exact) < 2e-2 * np.linalg.norm(exact)
 
 
 def test_less_memory_gives_smaller_micro_batches_and_then_remat():
