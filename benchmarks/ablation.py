@@ -50,9 +50,8 @@ def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) 
     )
     network, papers = (s.spec(data.make_codec(s.data)).network for s in (settings, reference))
     cost = step_flops(settings, network)
-    steps = max(
-        round(row.compute * reference.train.steps * step_flops(reference, papers) / cost), 1
-    )
+    budget = row.compute * reference.train.steps * step_flops(reference, papers)
+    steps = max(round(budget / cost), 1)
     training = study.base | changes | flags | _BRIEF_EVALUATION
     training |= {"seed": seed, "train.steps": steps}
     sampling = study.evaluation | row.sampler | {"sample.steps": row.passes} | flags

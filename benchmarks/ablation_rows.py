@@ -36,7 +36,7 @@ class Study(NamedTuple):
 
 _SHORT = RECIPES["paper"] | {"method.sflm.adapt_after": 20, "optimizer.warmup_steps": 20}
 _MUON = {"optimizer.name": "muon"}
-_CARRY = {"method.sflm.self_conditioning": 0.9}
+_CARRY = spelled_out({"recipe": "best"}, only="method.")
 _RUNS: dict[str, Changes] = {
     "plain": {"method.sflm.truncation": None, "method.sflm.adaptive": False},
     "truncated": {"method.sflm.adaptive": False},

@@ -16,9 +16,12 @@ if _OWN_CACHE:
 
 
 @pytest.fixture(params=["cpu", "gpu"])
-def platform(request, monkeypatch):
+def platform(request):
     """Each platform has its own forms of some work, and any machine can run both."""
-    monkeypatch.setattr("sflm_jax.devices.platform", lambda: request.param)
+    from sflm_jax import devices  # It imports JAX, which must see the variables above.
+
+    with devices.targeting(request.param):
+        yield
 
 
 def pytest_unconfigure():
