@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from sflm_jax.errors import UserError
@@ -96,6 +97,12 @@ def join_hosts(coordinator: str | None, count: int | None, index: int | None) ->
             cluster_detection_method="deactivate",
             coordinator_bind_address=coordinator,
         )
+
+
+def wait_for_hosts() -> None:
+    """Call it on every host after work that each does alone, such as a download."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("wait_for_hosts")
 
 
 def is_leader() -> bool:

@@ -11,3 +11,7 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, step: int, signal: int) -> None:
         super().__init__(f"Stopped and saved at step {step}. The same command resumes.")
         self.signal = signal
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -76,6 +76,7 @@ class Job:
     def open_model(self) -> tuple[LanguageModel, Settings]:
         devices.cache_compilations()
         stored, settings = self.stored_model()
+        devices.wait_for_hosts()
         mesh = configs.resolve(self.overrides).mesh  # The run's was for other devices.
         return LanguageModel(stored, mesh), settings
 
@@ -93,6 +94,7 @@ def held_out(lm: LanguageModel, settings: Settings) -> data.Split:
     for key, value in layouts[0].items():
         if layouts[1][key] != value:
             raise UserError(f"The model has {key}={value!r}, but the data has {layouts[1][key]!r}.")
+    devices.wait_for_hosts()
     return prepared.validation
 
 

@@ -118,7 +118,9 @@ def evaluate(
     job = Job(config=config, workdir=workdir, overrides=overrides or {}, model=model)
     folder_, (lm, settings) = job.folder, job.open_model()
     split = held_out(lm, settings) if needs_data(settings.eval, lm.codec.task) else None
-    result = Evaluator(settings.eval, settings.sample.options(), lm.codec, split)(lm)
+    evaluator = Evaluator(settings.eval, settings.sample.options(), lm.codec, split)
+    devices.wait_for_hosts()
+    result = evaluator(lm)
     if not result.metrics:
         raise UserError(
             "There is nothing to evaluate. Set eval.validation, eval.gsm8k or eval.judge."

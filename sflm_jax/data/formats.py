@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-import fsspec
-
+from sflm_jax.data.buckets import bucket
 from sflm_jax.errors import UserError
 from sflm_jax.paths import PathLike
 
@@ -27,6 +26,7 @@ _UP_TO_LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    name: str  # The path of its file.
     identity: str  # Changes whenever the content may have.
     read: Callable[[Sequence[str]], Iterator[Record]]  # Takes the names of the columns.
 
@@ -65,24 +65,6 @@ def is_plain(path: PathLike) -> bool:
 def is_data_file(name: str) -> bool:
     """Whether a file found in a folder belongs to the corpus, unlike a README.md or metadata."""
     return _suffix(name) in (".txt", ".jsonl", ".ndjson", ".parquet")
-
-
-@contextlib.contextmanager
-def bucket(path: PathLike) -> Iterator[fsspec.AbstractFileSystem]:
-    """Google Cloud Storage, with any failure to reach `path` explained."""
-    try:
-        yield fsspec.filesystem("gs")
-    except UserError:
-        raise
-    except Exception as error:  # Those of gcsfs, google-auth and aiohttp share no other base.
-        raise UserError(
-            f"Cannot read {path} ({first_line(error)}). Check the name, the network and your "
-            "credentials (`gcloud auth application-default login`)."
-        ) from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 @contextlib.contextmanager

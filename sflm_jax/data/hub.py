@@ -10,8 +10,8 @@ from typing import Any
 
 import huggingface_hub
 
-from sflm_jax.data.formats import Record, Source, first_line, is_data_file, read_file
-from sflm_jax.errors import UserError
+from sflm_jax.data.formats import Record, Source, is_data_file, read_file
+from sflm_jax.errors import UserError, first_line
 
 
 def download(repo: str, name: str, **options: Any) -> Path:
@@ -43,7 +43,11 @@ def dataset_sources(path: str) -> list[Source]:
 
     pattern = uri.path_in_repo
     sources = [
-        Source(f"{file.path} {file.blob_id}", functools.partial(read, file.path))
+        Source(
+            f"hf://datasets/{uri.id}/{file.path}",
+            f"{file.path} {file.blob_id}",
+            functools.partial(read, file.path),
+        )
         for file in sorted(files, key=lambda file: file.path)
         if fnmatch.fnmatchcase(file.path, pattern)
         or (is_data_file(file.path) and Path(file.path).is_relative_to(pattern))

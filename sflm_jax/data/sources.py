@@ -6,9 +6,10 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 
-from sflm_jax.data import formats, hub
+from sflm_jax.data import hub
+from sflm_jax.data.buckets import bucket
 from sflm_jax.data.formats import Fragment, Record, Source, is_data_file, read_file, select
-from sflm_jax.errors import UserError
+from sflm_jax.errors import UserError, first_line
 from sflm_jax.paths import PathLike
 
 
@@ -24,7 +25,7 @@ def find_sources(path: str) -> list[Source]:
             f"There is no file at {path}. Give a file, a folder or a glob, local or gs://, "
             "hf://datasets/OWNER/REPO/GLOB or tfds://NAME."
         )
-    return [Source(identities[file], functools.partial(read_file, file)) for file in files]
+    return [Source(file, identities[file], functools.partial(read_file, file)) for file in files]
 
 
 def read_records(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
@@ -48,7 +49,7 @@ def _list_disk(path: str) -> tuple[bool, dict[str, str]]:
 
 
 def _list_bucket(path: str) -> tuple[bool, dict[str, str]]:
-    with formats.bucket(path) as storage:
+    with bucket(path) as storage:
         storage.invalidate_cache()  # An earlier listing would hide an object replaced since.
         if is_folder := storage.isdir(path):
             found = storage.find(path, detail=True)
@@ -103,7 +104,7 @@ def _tfds_source(path: str) -> Source:
             builder.download_and_prepare(file_format="array_record", download_config=config)
         rows = builder.as_data_source(split or "train")
     except Exception as error:  # A builder is arbitrary code, and fails in arbitrary ways.
-        reason = formats.first_line(error)
+        reason = first_line(error)
         raise UserError(
             f"Cannot load {path} ({type(error).__name__}: {reason}). Check the name and the "
             "network, or put it under $TFDS_DATA_DIR with `tfds build --file_format=array_record`."
@@ -112,4 +113,6 @@ def _tfds_source(path: str) -> Source:
     def read(columns: Sequence[str]) -> Iterator[Record]:
         return (select(row, columns, f"{path}, row {i}") for i, row in enumerate(rows, 1))
 
-    return Source(f"{split} {_identity(os.path.join(builder.data_dir, 'dataset_info.json'))}", read)
+    return Source(
+        path, f"{split} {_identity(os.path.join(builder.data_dir, 'dataset_info.json'))}", read
+    )

@@ -41,6 +41,7 @@ class Run:
         self.spec = settings.spec(prepared.codec)
         options = settings.sample.options()
         self.evaluator = Evaluator(settings.eval, options, prepared.codec, prepared.validation)
+        devices.wait_for_hosts()
         self.plan, self._step = compile_step(settings, self.spec, devices.memory())
         self.done, self._window, self._skipped_in_a_row = 0, Window(), 0
         self._logs: Logs | None = None  # Only the leading host has them.
