@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +34,7 @@ class LanguageModel:
         self, stored: storage.StoredModel, mesh: Mesh | MeshSettings | None = None
     ) -> None:
         self.spec, self.step, self.weights = stored.spec, stored.step, stored.weights
+        self.seen = getattr(stored, "seen", None)
         self.method, self.codec = stored.spec.method, stored.spec.codec
         if not isinstance(mesh, Mesh):
             share = 4 * stored.spec.network.size() / devices.memory()
@@ -76,12 +77,13 @@ class LanguageModel:
         return self.fill(self.templates(prompts, settings), settings, initial, trajectory)
 
     def templates(
-        self, prompts: Iterable[Prompt], options: SampleOptions
+        self, prompts: Iterable[Prompt], options: SampleOptions, names: Sequence[str] | None = None
     ) -> Int[np.ndarray, "b l"]:
+        """`names` are for error messages, such as "prompts.txt, line 5"."""
         length = options.length or self.codec.length
         if not 2 <= length <= self.codec.length:
             raise UserError(f"length={length} must be from 2 to {self.codec.length}, as trained.")
-        return templates(self.codec, prompts, length, infills=self.method.infills)
+        return templates(self.codec, prompts, length, infills=self.method.infills, names=names)
 
     def solve(self, puzzles: Iterable[str], **options: Any) -> list[str]:
         """The model's solution to each Sudoku puzzle, as digits. Takes `generate`'s options."""

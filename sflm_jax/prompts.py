@@ -15,23 +15,31 @@ Prompt = str | Sequence[int | str | None] | np.ndarray
 
 
 def templates(
-    codec: Codec, prompts: Iterable[Prompt], length: int, *, infills: bool
+    codec: Codec,
+    prompts: Iterable[Prompt],
+    length: int,
+    *,
+    infills: bool,
+    names: Sequence[str] | None = None,
 ) -> Int[np.ndarray, "b l"]:
+    """An error about a prompt starts with its name, or else with its index."""
     if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
         raise UserError(f"prompts must be a list, such as [{prompts!r:.40}].")
-    rows = [_ids(codec, prompt, f"Prompt {number}") for number, prompt in enumerate(prompts)]
-    filled = np.full((len(rows), length), FREE, np.int32)
-    for number, row in enumerate(rows):
+    prompts = list(prompts)
+    filled = np.full((len(prompts), length), FREE, np.int32)
+    for number, prompt in enumerate(prompts):
+        name = names[number] if names else f"Prompt {number}"
+        row = _ids(codec, prompt, name)
         if len(row) > length:
             raise UserError(
-                f"Prompt {number} has {len(row)} tokens, but a sample has only {length} "
-                "positions. Shorten it."
+                f"{name} has {len(row)} tokens, but a sample has only {length} positions. "
+                "Shorten it."
             )
         filled[number, : len(row)] = row
         if not infills and (np.diff((filled[number] != FREE).astype(int)) > 0).any():
             raise UserError(
-                f"Prompt {number} has a gap, but this method writes from left to right and can "
-                "only continue a prefix."
+                f"{name} has a gap, but this method writes from left to right and can only "
+                "continue a prefix."
             )
     return filled
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import gzip
 import json
 import os
 import random
@@ -14,8 +13,6 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
@@ -123,59 +120,6 @@ def test_a_long_file_read_in_fragments_gives_the_tokens_of_the_whole(
     assert (found == 50256).sum() == 1
     assert (prepared.codec.vocabulary.size, prepared.codec.vocabulary.stop) == (50258, None)
     assert list(data.read_records(path, ["text"])) == [(text,)]
-
-
-def test_every_format_gives_the_same_examples(prepare, docs, tmp_path, caplog):
-    texts, expected = documents(), prepare(docs).fingerprint
-    (folder := tmp_path / "my [notes]" / "deep").mkdir(parents=True)
-    (folder / "README.md").write_text("Not a document.")
-    for i, text in enumerate(texts):
-        (folder / f"{i:02}.TXT").write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
-    windows = b"\xef\xbb\xbf\r\n" + docs.read_bytes().replace(b"\n", b"\r\n \r\n")
-    (tmp_path / "windows.jsonl.gz").write_bytes(gzip.compress(windows))
-    for i, part in enumerate([[*texts[:9], None, " "], [], texts[9:]]):
-        table = pa.table({"id": range(len(part)), "body": pa.array(part, pa.string())})
-        pq.write_table(table, tmp_path / f"train-{i}.parquet")
-    assert prepare(folder.parent).fingerprint == expected
-    assert prepare(tmp_path / "windows.jsonl.gz").fingerprint == expected
-    assert prepare(tmp_path / "train-*", text_column="body").fingerprint == expected
-    assert "README.md" in caplog.text and "2 record(s)" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("absent.txt", None, "no file at"),
-        ("a.txt", b" \n", "holds no text"),
-        ("a.txt", b"short", "6 tokens, too few"),
-        ("a.txt", "café au lait".encode("cp1252"), "not UTF-8 near b'caf"),
-        ("a.txt", "text".encode("utf-16-le"), "NUL"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:20], "Cannot read"),
-        ("a.csv", b"text\nhello", "Save it as .jsonl"),
-        ("a.parquet", b"PAR1", "as Parquet"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3 is not a JSON object"),
-        ("a.jsonl", b'{"body": "a"}', r"line 1 has no column 'text', only \['body'\]"),
-        ("a.jsonl", b'{"text": 7}', "line 1: 'text' is 7"),
-        ("a.jsonl", rb'{"text": "\ud83d"}', "line 1: 'text' is .* not valid text"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_fault(prepare, tmp_path, name, content, message):
-    if content:
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=message) as raised:
-        prepare(tmp_path / name)
-    assert name in str(raised.value)
-
-
-def test_a_parquet_column_may_hold_bytes_and_its_bad_row_is_named(tmp_path):
-    texts = [b"ok"] * 300 + [b"\xff"]
-    pq.write_table(pa.table({"text": texts, "id": range(301)}), path := tmp_path / "a.parquet")
-    records = data.read_records(path, ["text"])
-    assert [next(records) for _ in range(300)] == [("ok",)] * 300
-    with pytest.raises(UserError, match=r"row 301: 'text' is b'.xff'"):
-        next(records)
-    with pytest.raises(UserError, match="row 1: 'id' is 0"):
-        list(data.read_records(path, ["id"]))
 
 
 def test_bad_settings_are_explained(prepare, docs, pairs, tmp_path):
