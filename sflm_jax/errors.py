@@ -5,6 +5,13 @@ class UserError(ValueError):
     """Bad input. The message names the cause and a way out; the command line shows it alone."""
 
 
+class TransientError(Exception):
+    """A fault that is likely to pass, such as an outage. Launchers start the run again.
+
+    It is no OSError or ValueError, so code that reports those as bad input lets it through.
+    """
+
+
 class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal, after saving a checkpoint."""
 
