@@ -1,7 +1,6 @@
 """Imports the Lightning checkpoints of the paper's authors, for all six methods."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -49,25 +48,66 @@ _BLOCK = {
     "mlp_alpha": "mlp_rate",
 }
 
-# Options of theirs that no released run changes. Another value would give wrong samples here.
-_FIXED = {
-    "algo.T": 0,
-    "algo.temp": 1.0,
-    "algo.mixed_coeff": 0.5,
-    "algo.step_size": 1.0,
-    "algo.min_percentile": 0.01,
-    "algo.max_percentile": 0.25,
-    "algo.pure_continuous": False,
-    "algo.use_percentile_scheduling": True,
-    "algo.is_embed": False,
-    "algo.t_min": 0.0,
-    "algo.t_max": 1.0,
-    "model.mlp_type": "gelu",
-    "model.use_time_token": False,
-    "model.use_original_rope": True,
-    "noise.eps": 1e-3,
+# Options that each method reads and no released run changes. Another value would give wrong
+# samples here. A file that lacks one is older than the option, and so has this value.
+_TIMED = {"algo.T": 0, "algo.time_conditioning": True, "noise.eps": 1e-3}
+_LINEAR = _TIMED | {"noise.type": "log-linear", "noise.alpha_min": None, "noise.alpha_max": None}
+_DISCRETE = _LINEAR | {"algo.causal_attention": False, "model.softcap": 0}
+_FIXED: dict[str, dict[str, Any]] = {
+    "sflm": _TIMED | {"model.mlp_type": "gelu", "model.use_time_token": False},
+    "ar": {"algo.causal_attention": True},
+    "mdlm": _DISCRETE | {"algo.time_conditioning": False},
+    "duo": _DISCRETE,
+    "flm": {"algo.time_conditioning": True, "algo.t_min": 0, "algo.t_max": 1},
+    "candi": {
+        **_LINEAR,
+        "algo.temp": 1,
+        "algo.mixed_coeff": 0.5,
+        "algo.step_size": 1,
+        "algo.min_percentile": 0.01,
+        "algo.max_percentile": 0.25,
+        "algo.pure_continuous": False,
+        "algo.use_percentile_scheduling": True,
+        "algo.is_embed": False,
+        "model.use_original_rope": True,
+    },
 }
-_BASELINE_FIXED = {"noise.type": "log-linear", "noise.alpha_min": None, "noise.alpha_max": None}
+_TRAINING_ONLY = ("learnable_loss_weighting.", "sigma_map_prime.")  # FLM's; no sampler uses them.
+_CLUES = {"easy": 40, "medium": 35, "hard": 30}
+
+
+class _Config:
+    """A pickled OmegaConf tree, by dotted key. What is never looked up may hold anything."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+
+    def __getitem__(self, key: str) -> Any:
+        if (value := self.get(key)) is None:
+            raise UserError(f"its config has no {key}")
+        return value
+
+    def get(self, key: str, default: Any = None) -> Any:
+        node, path = self._root, key.split(".")
+        for name in path:
+            if not isinstance(node := _content(node), dict) or name not in node:
+                return default
+            node = node[name]
+        value = _content(node)
+        if isinstance(value, str) and (link := re.fullmatch(r"\$\{(\.*)([\w.]+)\}", value)):
+            # Each leading dot goes up one level; with none, the key starts at the root.
+            return self[".".join([*path[: -len(link[1])], link[2]])]
+        if not isinstance(value, str | int | float | None):
+            raise UserError(f"its {key} is neither a number nor text")
+        if "${" in str(value):
+            raise UserError(f"its {key} is {value!r}, which only their code can compute")
+        return value
+
+
+def _content(node: Any) -> Any:
+    if isinstance(node, Record) and isinstance(node.state, dict):
+        return node.state.get("_content", node.state.get("_val", node))
+    return node
 
 
 def read(path: epath.Path, *, ema: bool) -> StoredModel:
@@ -85,7 +125,7 @@ def read(path: epath.Path, *, ema: bool) -> StoredModel:
 
 def _import(archive: TorchZip, ema: bool) -> StoredModel:
     saved = archive.content
-    config = parsing.flatten(_plain(saved["hyper_parameters"]["config"]))
+    config = _Config(saved["hyper_parameters"]["config"])
     state = {name.replace("_orig_mod.", ""): value for name, value in saved["state_dict"].items()}
     tensors: dict[str, Tensor] = {
         name.removeprefix("backbone."): tensor
@@ -96,6 +136,7 @@ def _import(archive: TorchZip, ema: bool) -> StoredModel:
         if not saved.get("ema"):
             raise UserError("it has no EMA weights; load it with ema=False")
         tensors = dict(zip(tensors, saved["ema"]["shadow_params"], strict=True))
+    arrays = {k: archive.read(t) for k, t in tensors.items() if not k.startswith(_TRAINING_ONLY)}
 
     learned = None
     if "noise.has_schedule" in state and archive.read(state["noise.has_schedule"]):
@@ -104,30 +145,38 @@ def _import(archive: TorchZip, ema: bool) -> StoredModel:
     spec = _spec(config, "sarch" if "sz" in tensors else "dit")
     return StoredModel(
         spec=spec,
-        params=convert_params(
-            {name: archive.read(t) for name, t in tensors.items()}, spec.model.heads
-        ),
+        params=convert_params(arrays, spec.model.heads),
         learned=learned,
         weights="ema" if ema else "raw",
         step=int(saved["global_step"]),
+        settings=_training_data(config, spec.codec),
     )
 
 
-def _plain(node: Any) -> Any:
-    """An OmegaConf tree as dictionaries. Lists are left alone: nothing here reads one."""
-    if isinstance(node, Record) and node.state:
-        node = node.state.get("_content", node.state.get("_val"))
-    return {key: _plain(value) for key, value in node.items()} if isinstance(node, dict) else node
+def _training_data(config: _Config, codec: data.Codec) -> dict[str, Any]:
+    """The settings that make their run's Sudoku puzzles again, split as theirs were."""
+    # A model of another length than the layout's cannot have been trained on their puzzles.
+    if codec.to_dict() != data.SudokuCodec(size=9, in_place=False).to_dict():
+        return {}
+    sudoku = {
+        "size": 9,
+        "clues": _CLUES.get(config.get("data.difficulty")),
+        "train_puzzles": config.get("data.num_train"),
+        "validation_puzzles": config.get("data.num_valid"),
+    }
+    if None in (seed := config.get("data.data_seed"), *sudoku.values()):
+        return {}
+    return {"data": {"task": "sudoku", "seed": seed, "sudoku": sudoku}}
 
 
-def _spec(config: Mapping[str, Any], backbone: str) -> ModelSpec:
+def _spec(config: _Config, backbone: str) -> ModelSpec:
     if (name := _METHODS.get(config["algo.name"])) is None:
         raise UserError(f"its method {config['algo.name']!r} is not one of {', '.join(_METHODS)}")
-    fixed = _FIXED | ({} if name in ("sflm", "flm") else _BASELINE_FIXED)
-    fixed |= {"algo.time_conditioning": name not in ("ar", "mdlm")}
-    for key, value in fixed.items():
-        if config.get(key, value) != value:
-            raise UserError(f"it has {key}={config[key]!r}, and only {value!r} is implemented")
+    for key, value in _FIXED[name].items():
+        found = config.get(key, value)
+        # Older configs, inherited from Duo, say eps: 0 while their code has 1e-3 typed in.
+        if found != value and (key, found) != ("noise.eps", 0):
+            raise UserError(f"it has {key}={found!r}, and only {value!r} is implemented")
 
     options = {"sflm": _sflm_options, "flm": _flm_options}.get(name, lambda _: {})(config)
     model = {
@@ -136,7 +185,7 @@ def _spec(config: Mapping[str, Any], backbone: str) -> ModelSpec:
         "depth": config["model.n_blocks"],
         "heads": config["model.n_heads"],
         "condition_width": config["model.cond_dim"],
-        "dropout": config["model.dropout"],
+        "dropout": config.get("model.dropout", 0.0),
     }
     return ModelSpec(
         method_name=name,
@@ -146,26 +195,32 @@ def _spec(config: Mapping[str, Any], backbone: str) -> ModelSpec:
     )
 
 
-def _sflm_options(config: Mapping[str, Any]) -> dict[str, Any]:
-    low, high = max(config["noise.alpha_min"] or 0, 1e-3), config["noise.alpha_max"] or 1.0
-    inverted = config["algo.invert_time_convention"]  # Their schedule is then the share of noise.
+def _sflm_options(config: _Config) -> dict[str, Any]:
+    low, high = max(config.get("noise.alpha_min") or 0, 1e-3), config.get("noise.alpha_max") or 1.0
+    adaptive = bool(config.get("noise.adaptive"))
+    # Inverted, their schedule is the share of noise. That was the only convention until the
+    # adaptive schedule, which needs the other one.
+    inverted = config.get("algo.invert_time_convention", not adaptive)
+    shapes, kind = {"log-linear": "linear", "cosine-squared": "cosine"}, config.get("noise.type")
     return {
         "alpha_min": 1 - high if inverted else low,
         "alpha_max": 1 - low if inverted else high,
-        "shape": {"log-linear": "linear", "cosine-squared": "cosine"}[config["noise.type"]],
-        "adaptive": bool(config.get("noise.adaptive")),
+        "shape": shapes.get(kind or "log-linear", kind),
+        "adaptive": adaptive,
         "condition_on": "noise" if inverted else "signal",
     }
 
 
-def _flm_options(config: Mapping[str, Any]) -> dict[str, Any]:
+def _flm_options(config: _Config) -> dict[str, Any]:
+    # The FLM paper's own code (david3684/flm) calls its network ddit, and has both caps typed in.
+    attention, logits = (50, 30) if config.get("model.type") == "ddit" else (None, None)
     return {
-        "attention_cap": config.get("model.softcap") or None,
-        "logit_cap": config.get("algo.cap_value") or None,
+        "attention_cap": config.get("model.softcap", attention) or None,
+        "logit_cap": config.get("algo.cap_value", logits) or None,
     }
 
 
-def _codec(config: Mapping[str, Any]) -> data.Codec:
+def _codec(config: _Config) -> data.Codec:
     tokenizer = config["data.tokenizer_name_or_path"]
     if tokenizer == "sudoku":
         return data.SudokuCodec(size=9, in_place=False, length=config["model.length"])

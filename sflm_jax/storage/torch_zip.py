@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 import math
 import pickle
 import zipfile
@@ -23,33 +24,29 @@ _DTYPES = {
     "ByteStorage": np.uint8,
 }
 
-# What Lightning keeps beside the weights. Each becomes an inert `Record`.
-_RECORD_PACKAGES = ("omegaconf", "tokenizers", "transformers")
-_TYPES = "dict list tuple set frozenset long int float bool str unicode bytes"
-_RECORD_NAMES = {
-    "dataloader.SudokuTokenizer",
-    "typing.Any",
-    "collections.defaultdict",
-    "pathlib.PosixPath",
-    "_codecs.encode",
-    "numpy.dtype",
-    "numpy.ndarray",
-    *(f"numpy.{c}.multiarray.{n}" for c in ("core", "_core") for n in ("scalar", "_reconstruct")),
-    *(f"{module}.{name}" for module in ("__builtin__", "builtins") for name in _TYPES.split()),
-    "lightning.fabric.utilities.data.AttributeDict",
-}
-
 
 class Record(dict[Any, Any]):
-    """Stands in for an object of an allowed class, and only keeps what it was given."""
+    """Stands in for every class, function and object that a pickle names or makes.
+
+    It accepts whatever a pickle can do to an object, and keeps only its items and its state.
+    """
 
     state: Any = None
+    __hash__ = object.__hash__  # An enum's member may be a key.
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
+    def __new__(cls, /, *_: Any, **__: Any) -> "Record":
+        return dict.__new__(Record)  # A pickle passes another record as `cls`.
+
+    def __call__(self, *_: Any) -> "Record":
+        return Record()
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
+
+    def append(self, _: Any) -> None:
+        """Drops the items of a list's or a set's subclass."""
+
+    add = append
 
 
 class Tensor(NamedTuple):
@@ -61,21 +58,16 @@ class Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):  # Unlike the one in C, it lets a record act as a class.
     def find_class(self, module: str, name: str) -> Any:
         # Each answer is a fresh object or a built-in, so a file cannot alter shared state.
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda *args: Tensor(*args[:4])
-        if module == "torch" and name in _DTYPES:
-            return name
-        is_class = name.isidentifier() and name[0].isupper()
-        if f"{module}.{name}" in _RECORD_NAMES or (
-            is_class and module.partition(".")[0] in _RECORD_PACKAGES
-        ):
-            return type(name, (Record,), {})
-        raise UserError(f"it names {module}.{name}, which is not on the allow-list")
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        return name if module == "torch" and name in _DTYPES else Record()
 
     def persistent_load(self, pid: Any) -> Any:
         return pid
@@ -98,8 +90,8 @@ class TorchZip:
 
     @functools.cached_property
     def content(self) -> Any:
-        with self._zip.open(f"{self._root}/data.pkl") as pickled:
-            return _Unpickler(pickled).load()
+        # Entries are read whole, since only then is their CRC checked.
+        return _Unpickler(io.BytesIO(self._zip.read(f"{self._root}/data.pkl"))).load()
 
     def read(self, tensor: Tensor) -> np.ndarray:
         _, kind, key, *_ = tensor.storage
