@@ -25,7 +25,10 @@ from sflm_jax.training.loop import Run
 def around_the_step(folder: str, overrides: dict[str, Any]) -> str:
     """Waiting for each step removes all overlap with the host, so the share is an upper bound."""
     settings = Job(config="quickstart", overrides=overrides).settings()
-    run, spans = Run(settings, epath.Path(folder), data.prepare(settings.data)), []
+    run, spans = (
+        Run(settings, epath.Path(folder), data.prepare(settings.data), data.Provenance()),
+        [],
+    )
     step = run._step
 
     def timed_step(*arguments: Any) -> Any:

@@ -1,6 +1,7 @@
-"""What a command names, and the settings and model that follow from it."""
+"""Resolves a command's arguments into settings, a model and its data."""
 
 import dataclasses
+import os
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import ml_collections
 from etils import epath
 
 from sflm_jax import config as configs
-from sflm_jax import data, devices, paths, storage
+from sflm_jax import data, devices, parsing, paths, storage
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.model import LanguageModel
@@ -51,6 +52,10 @@ class Job:
         source = storage.read_model(settings.train.init_from)
         return configs.resolve(values, _own_settings(source), self.overrides)
 
+    def prepare(self, settings: Settings) -> data.PreparedData:
+        named = self.workdir is not None or isinstance(self.config, str | os.PathLike)
+        return data.prepare(settings.data, settings.not_data(self.folder if named else None))
+
     def stored_model(self, ema: bool | None = None) -> tuple[storage.StoredModel, Settings]:
         """To sample, evaluate or export. The settings are the model's run's, then a named config's
         `sample` and `eval` (all of it, for another model), then the overrides."""
@@ -80,22 +85,43 @@ class Job:
         mesh = configs.resolve(self.overrides).mesh  # The run's was for other devices.
         return LanguageModel(stored, mesh), settings
 
+    def provenance(self, lm: LanguageModel, settings: Settings) -> data.Provenance:
+        """With the hashes of the training data, which some files lack until they are made."""
+        lm.provenance = lm.provenance.recovered(lm.codec, settings.data.cache_dir)
+        return lm.provenance
 
-def held_out(lm: LanguageModel, settings: Settings) -> data.Split:
-    """The validation examples of the settings' data, checked against the model."""
-    if settings.data.task != lm.codec.task or not (settings.data.path or lm.codec.task == "sudoku"):
-        raise UserError(
-            f"This needs the model's {lm.codec.task} data. Name it with --config and "
-            "--config.data.path, or give a --prompt to sample."
-        )
-    prepared = data.prepare(settings.data)
+    def held_out(self, lm: LanguageModel, settings: Settings) -> data.HeldOut:
+        """The validation examples of the model's own run, or of the data that the job names."""
+        task = lm.codec.task
+        if settings.data.task != task or not (settings.data.path or task == "sudoku"):
+            raise UserError(
+                f"This needs the model's {task} data. Name it with --config and "
+                "--config.data.path, or give a --prompt to sample."
+            )
+        named = {key for key in parsing.flatten(self.overrides) if key.startswith("data.")}
+        if named - {"data.cache_dir"} or (self.model and self.config is not None):
+            prepared = self.prepare(settings)
+        else:
+            prepared = lm.provenance.own_data(
+                settings.data, lm.codec, settings.not_data(self.workdir)
+            )
+        _check_layout(lm, prepared)
+        found = data.held_out(prepared, self.provenance(lm, settings))
+        devices.wait_for_hosts()
+        return found
+
+    def new_examples(self, lm: LanguageModel, settings: Settings) -> data.Split:
+        if not (found := self.held_out(lm, settings)).split:
+            raise UserError(f"The model was trained on all the validation data of {found.name}.")
+        return found.split
+
+
+def _check_layout(lm: LanguageModel, prepared: data.PreparedData) -> None:
     check_tokens(lm.codec, prepared.codec, "The model")
     layouts = [codec.to_dict() | {"tokenizer": None} for codec in (lm.codec, prepared.codec)]
     for key, value in layouts[0].items():
         if layouts[1][key] != value:
             raise UserError(f"The model has {key}={value!r}, but the data has {layouts[1][key]!r}.")
-    devices.wait_for_hosts()
-    return prepared.validation
 
 
 def _own_settings(stored: storage.StoredModel) -> dict[str, Any]:

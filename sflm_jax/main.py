@@ -92,7 +92,7 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
         raise UserError("--coordinator, --num_processes and --process_id go together.")
 
-    from sflm_jax import data, devices, jobs, runs  # Late, so --help answers at once.
+    from sflm_jax import devices, jobs, runs  # Late, so --help answers at once.
 
     if args.distributed or args.coordinator:
         devices.join_hosts(args.coordinator, args.num_processes, args.process_id)
@@ -101,7 +101,7 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         case "train":
             runs.train(args.config, args.workdir, overrides, profile=args.profile)
         case "prepare":
-            found = data.prepare(job.settings().data)
+            found = job.prepare(job.settings())
             sizes = f"{len(found.train):,} training and {len(found.validation):,} validation"
             print(f"{sizes} examples are ready in {found.directory}")
         case "sample":

@@ -34,7 +34,7 @@ class LanguageModel:
         self, stored: storage.StoredModel, mesh: Mesh | MeshSettings | None = None
     ) -> None:
         self.spec, self.step, self.weights = stored.spec, stored.step, stored.weights
-        self.seen = getattr(stored, "seen", None)
+        self.provenance = stored.provenance
         self.method, self.codec = stored.spec.method, stored.spec.codec
         if not isinstance(mesh, Mesh):
             share = 4 * stored.spec.network.size() / devices.memory()

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import dataclasses
 import difflib
+import os
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -69,7 +70,7 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
 def _readings(value: Any) -> list[Any]:
     """What the user may have meant, the likeliest first."""
     if not isinstance(value, Flag):
-        return [value]
+        return [os.fspath(value) if isinstance(value, os.PathLike) else value]
     if value in ("None", "none", "null"):
         return [None, str(value)]
     readings: list[Any] = [str(value)]

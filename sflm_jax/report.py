@@ -1,30 +1,37 @@
 """The page that a finished run leaves: its metrics, curves, schedule and samples."""
 
 import base64
+import dataclasses
 import html
 
 from etils import epath
 
 from sflm_jax import paths, plots, viewer
-from sflm_jax.evaluation.tasks import summary
 from sflm_jax.evaluation.validation import ExampleLosses
 from sflm_jax.model import LanguageModel
 from sflm_jax.plots.figure import Picture
 from sflm_jax.plots.results import draw_levels
-from sflm_jax.samples import Samples
-from sflm_jax.training.logs import read_metrics
+from sflm_jax.samples import SampleOptions, Samples
 from sflm_jax.training.workdir import REPORT
 
 
 def write(
-    workdir: epath.Path, lm: LanguageModel, losses: ExampleLosses | None, samples: Samples
+    workdir: epath.Path,
+    lm: LanguageModel,
+    figures: list[str],
+    options: SampleOptions,
+    losses: ExampleLosses | None,
+    samples: Samples,
 ) -> epath.Path:
-    sections = {"Training": _image(plots.curves([workdir]), "Training curves")}
+    sections = {
+        "Training, as logged at the time": _image(plots.curves([workdir]), "Training curves")
+    }
     if losses is not None:
         levels = draw_levels(lm, losses)
         sections["Noise levels"] = _image(levels, "Loss by noise level, and the schedule")
     sections["Samples"] = viewer.fragment(samples)
-    lines = (repr(lm), summary(read_metrics(workdir)[-1]))
+    named = (f"{key}={x}" for key, x in dataclasses.asdict(options).items() if x is not None)
+    lines = (repr(lm), *figures, f"Sampled with {', '.join(named)}")
     body = [f"<p>{html.escape(line)}</p>" for line in lines]
     body += [f"<h2>{title}</h2>{content}" for title, content in sections.items()]
     paths.write_atomically(workdir / REPORT, viewer.page(workdir.name, "".join(body)))

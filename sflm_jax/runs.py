@@ -1,5 +1,7 @@
 """The modes of the command line, as Python functions."""
 
+import dataclasses
+import errno
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +12,11 @@ from jaxtyping import Int
 from sflm_jax import data, devices, parsing, paths
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
-from sflm_jax.evaluation.evaluator import Evaluator, needs_data, save_result
+from sflm_jax.evaluation.evaluator import Evaluator, needs_data
+from sflm_jax.evaluation.scored import save_result
 from sflm_jax.evaluation.tasks import summary
 from sflm_jax.evaluation.validation import example_losses, spread
-from sflm_jax.jobs import Job, Overrides, held_out
+from sflm_jax.jobs import Job, Overrides
 from sflm_jax.model import LanguageModel
 from sflm_jax.samples import Samples
 from sflm_jax.storage import exports
@@ -22,6 +25,7 @@ from sflm_jax.training import tracker
 from sflm_jax.training import workdir as folder
 from sflm_jax.training.finetune import source_model
 from sflm_jax.training.logs import read_metrics
+from sflm_jax.training.optimizer import Rewarm, rewarm_at
 from sflm_jax.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -49,51 +53,79 @@ def train(
     devices.cache_compilations()
     if settings.train.wandb_project:
         tracker.check_installed()
-    if checkpoint := checkpoints.newest(workdir):  # Before the data, which can take hours.
-        folder.check_settings(workdir, checkpoints.read_about(checkpoint), settings)
-    prepared = data.prepare(settings.data)
+    if checkpoint := checkpoints.newest(workdir):
+        about = checkpoints.read_about(checkpoint)
+        folder.check_settings(workdir, about, settings)  # Before the data, which can take hours.
+        prepared = folder.resumed_data(workdir, about, settings)
+    else:
+        prepared = job.prepare(settings)
     with folder.claim(workdir):
         if checkpoint := checkpoints.newest(workdir):
             about = checkpoints.read_about(checkpoint)
             folder.check_settings(workdir, about, settings)
-            folder.check_data(workdir, about, settings, prepared)
+            if about["data"] != prepared.fingerprint:  # Another job got here first.
+                prepared = folder.resumed_data(workdir, about, settings)
             if "train.keep_checkpoints" not in parsing.flatten(job.overrides):
-                settings = folder.keeping_as_many(about, settings)
-            (run := Run(settings, workdir, prepared)).resume(checkpoint, about)
+                settings = folder.keeping_as_many(workdir, settings)
+            provenance = checkpoints.read_provenance(checkpoint, about)
+            run = Run(settings, workdir, prepared, provenance, _rewarm(about, settings))
+            run.resume(checkpoint, about)
         else:
             folder.check_restart(workdir, settings)
-            source = source_model(settings, prepared.codec)
-            (run := Run(settings, workdir, prepared)).start(source)
+            provenance = data.Provenance(complete=True)
+            if source := source_model(settings, prepared.codec):
+                provenance = source.provenance
+            (run := Run(settings, workdir, prepared, provenance)).start(source)
         say(
             f"{'Resuming' if checkpoint else 'Training'} {settings.method_name} in {workdir} from "
             f"step {run.done}: {run.spec.network.size():,} parameters, "
             f"{len(prepared.train):,} examples, {run.plan.mesh.size} x {devices.platform()}."
         )
+        for scored in run.evaluator.scored:
+            if not scored.examples:
+                say(f"No validation figures: {scored.name} repeats the training data.")
         run.train(profile=profile)
     return _conclude(run)
 
 
+def _rewarm(about: dict[str, Any], settings: Settings) -> Rewarm | None:
+    earlier = Rewarm(*about["rewarm"]) if about.get("rewarm") else None
+    steps = (about["settings"]["train"]["steps"], settings.train.steps)
+    if (rewarm := rewarm_at(about["step"], settings.optimizer, steps, earlier)) != earlier:
+        assert rewarm
+        say(f"The learning rate had fallen to {rewarm.first_rate:.2g}, so it warms up again.")
+    return rewarm
+
+
 def _conclude(run: "Run") -> LanguageModel:
-    lm, settings, split = run.model(), run.settings, run.data.validation
+    lm, settings, split = run.model(), run.settings, run.held_out.split
     options, reporting = settings.sample.options(), settings.train.report
-    samples = lm.fill(example_rows(split, settings.sample.count), options, trajectory=reporting)
-    say("\n\n".join(describe(samples)))
+    if lm.codec.task == "text":
+        rows = lm.templates([[]] * settings.sample.count, options)
+    else:
+        rows = example_rows(split, settings.sample.count)
+    samples = lm.fill(rows, options, trajectory=reporting and len(rows) > 0)
+    say("\n\n".join(describe(samples, lm)))
+    lines = [str(scored) for scored in run.evaluator.scored]
     if devices.is_leader():
-        say(f"\nStep {run.done}: {summary(read_metrics(run.workdir)[-1])}")
+        figures = {"loss": read_metrics(run.workdir)[-1]["loss"], **(run.metrics or {})}
+        lines.append(f"Step {run.done}: {summary(figures)}")
+    say("\n".join(["", *lines]))
     if reporting:
         from sflm_jax import report  # Matplotlib is slow to import.
 
         count = min(settings.eval.examples or _REPORTED_EXAMPLES, _REPORTED_EXAMPLES)
         size, losses = options.batch_size, None
-        if lm.net.network.wiring.conditioned:
+        if lm.net.network.wiring.conditioned and split:
             losses = example_losses(lm, split, examples=count, seed=0, batch_size=size)
         if devices.is_leader():
-            say(f"Curves and samples are in {report.write(run.workdir, lm, losses, samples)}")
+            page = report.write(run.workdir, lm, lines, options, losses, samples)
+            say(f"Curves and samples are in {page}")
     return lm
 
 
 def is_finished(config: Config, workdir: epath.Path, overrides: Overrides) -> bool:
-    """Whether the folder holds this very run, trained to its last step."""
+    """Whether the folder holds this very run, trained to its last step. Refuses changed data."""
     from sflm_jax.storage import checkpoints
 
     settings = Job(config=config, workdir=workdir, overrides=overrides).settings()
@@ -101,7 +133,12 @@ def is_finished(config: Config, workdir: epath.Path, overrides: Overrides) -> bo
         return False
     about, logged = checkpoints.read_about(checkpoint), read_metrics(workdir)
     ends = {about["step"], logged[-1]["step"] if logged else 0}
-    return ends == {settings.train.steps} and Settings.from_dict(about["settings"]) == settings
+    trained = Settings.from_dict(about["settings"])
+    trained = dataclasses.replace(trained, sample=settings.sample, eval=settings.eval)
+    if ends != {settings.train.steps} or trained != settings:
+        return False
+    folder.resumed_data(workdir, about, settings)
+    return True
 
 
 def evaluate(
@@ -116,19 +153,31 @@ def evaluate(
     They are saved with their samples and settings under `eval/` in the work folder.
     """
     job = Job(config=config, workdir=workdir, overrides=overrides or {}, model=model)
-    folder_, (lm, settings) = job.folder, job.open_model()
-    split = held_out(lm, settings) if needs_data(settings.eval, lm.codec.task) else None
-    evaluator = Evaluator(settings.eval, settings.sample.options(), lm.codec, split)
+    results, (lm, settings) = job.folder / "eval", job.open_model()
+    held_out = job.held_out(lm, settings) if needs_data(settings.eval, lm.codec.task) else None
+    provenance = lm.provenance if settings.eval.judge else job.provenance(lm, settings)
+    evaluator = Evaluator(settings.eval, settings.sample.options(), lm.codec, provenance, held_out)
     devices.wait_for_hosts()
-    result = evaluator(lm)
+    result, scored = evaluator(lm), evaluator.scored
     if not result.metrics:
         raise UserError(
-            "There is nothing to evaluate. Set eval.validation, eval.gsm8k or eval.judge."
+            f"{scored[0]} Name other data with --config.data.path."
+            if scored
+            else "There is nothing to evaluate. Set eval.validation, eval.gsm8k or eval.judge."
         )
+    say("\n".join(map(str, [lm, *scored, summary(result.metrics)])))
     if devices.is_leader():
         context = settings.to_dict() | ({"source": str(model)} if model else {})
-        path = save_result(folder_ / "eval", result, lm, context)
-        say(f"{lm}\n{summary(result.metrics)}\nSaved with its samples in {path}")
+        try:
+            say(f"Saved with its samples in {save_result(results, result, scored, lm, context)}")
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            say(
+                f"The result was not saved ({error}). To keep it, name the run with --model and "
+                "a folder of your own with --workdir.",
+                to_stderr=True,
+            )
     return result.metrics
 
 
@@ -140,10 +189,11 @@ def export(
 
 
 def export_job(job: Job, destination: paths.PathLike) -> None:
-    ema, raw = (job.stored_model(ema)[0] for ema in (True, False))
+    (ema, settings), (raw, _) = map(job.stored_model, (True, False))
     if ema.step != raw.step:
         raise UserError("The run saved a checkpoint while it was being exported. Try again.")
-    exports.write(paths.resolve(destination), ema, raw)
+    provenance = ema.provenance.recovered(ema.spec.codec, settings.data.cache_dir)
+    exports.write(paths.resolve(destination), dataclasses.replace(ema, provenance=provenance), raw)
 
 
 def example_rows(split: data.Split, count: int) -> Int[np.ndarray, "b l"]:
@@ -152,16 +202,18 @@ def example_rows(split: data.Split, count: int) -> Int[np.ndarray, "b l"]:
     return np.where(batch.mask, FREE, batch.tokens)
 
 
-def describe(samples: Samples) -> list[str]:
+def describe(samples: Samples, lm: LanguageModel) -> list[str]:
     """Text as it is; a Sudoku beside its puzzle."""
     if not isinstance(codec := samples.codec, data.SudokuCodec):
         return samples.text
-    return list(map(_side_by_side, map(codec.puzzle, samples.templates), samples.text))
+    kind = "held-out" if lm.provenance.complete else "validation"
+    pairs = zip(samples.templates, samples.text, strict=True)
+    return [_side_by_side(kind, codec.puzzle(template), grid) for template, grid in pairs]
 
 
-def _side_by_side(puzzle: str, grid: str) -> str:
+def _side_by_side(kind: str, puzzle: str, grid: str) -> str:
     pairs = zip(*(data.format_grid(digits).splitlines() for digits in (puzzle, grid)), strict=True)
-    title = f"A held-out puzzle, {'solved' if data.is_valid(puzzle, grid) else 'not solved'}:"
+    title = f"A {kind} puzzle, {'solved' if data.is_valid(puzzle, grid) else 'not solved'}:"
     return "\n".join([title, *(f"{left}     {right}" for left, right in pairs)])
 
 

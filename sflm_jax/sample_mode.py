@@ -11,7 +11,7 @@ from sflm_jax import data, devices, paths, viewer
 from sflm_jax.data import formats
 from sflm_jax.data.shards import digest
 from sflm_jax.errors import UserError
-from sflm_jax.jobs import Job, held_out
+from sflm_jax.jobs import Job
 from sflm_jax.runs import describe, example_rows, say
 from sflm_jax.samples import Samples
 from sflm_jax.tokens import FREE
@@ -43,7 +43,7 @@ def sample(job: Job, request: Request) -> None:
         prompts = prompts or [""] * settings.sample.count
         rows = lm.templates(prompts, options)
     else:
-        rows = example_rows(held_out(lm, settings), settings.sample.count)
+        rows = example_rows(job.new_examples(lm, settings), settings.sample.count)
 
     # A sample does not depend on the others, so only those on the page need their steps recorded.
     paged = page is not None or not (job.model or request.html)
@@ -52,7 +52,7 @@ def sample(job: Job, request: Request) -> None:
     if request.format == "jsonl" or (not request.format and formats.is_json(output or "")):
         result = _json_lines(samples, prompts)
     else:
-        result = "\n\n".join(samples.text if prompts else describe(samples))
+        result = "\n\n".join(samples.text if prompts else describe(samples, lm))
     if output is None:
         say(result)
     elif devices.is_leader():

@@ -34,15 +34,29 @@ def sweep(table: Table, workdir: epath.Path, overrides: dict[str, Any]) -> str:
 def run_row(
     name: str, run: epath.Path, training: dict[str, Any], sampling: dict[str, Any], kept: epath.Path
 ) -> dict[str, Any]:
-    """Trains and evaluates a config, unless `kept` holds the metrics for these very settings."""
-    from sflm_jax import config, runs
+    """Trains and evaluates a config, unless `kept` holds the metrics of these very inputs."""
+    from sflm_jax import config, parsing, runs
+    from sflm_jax.data.shards import digest
+    from sflm_jax.data.sources import find_sources
+    from sflm_jax.training.logs import read_metrics
 
-    settings = config.resolve(config.read_config(name), training, sampling).to_dict()
+    settings = config.resolve(config.read_config(name), training, sampling)
+    values = settings.to_dict()
+    named = filter(None, [settings.data.path, settings.eval.puzzles, settings.eval.gsm8k])
+    files = [source.identity for path in named for source in find_sources(path, [run.parent])]
+
+    def inputs() -> str:
+        # The log stands for the weights, whose checkpoints may have been cleared away.
+        return digest([values, files, read_metrics(run)])
+
     result = json.loads(kept.read_bytes()) if kept.exists() else {}
-    if json.dumps(result.get("settings")) != json.dumps(settings):
+    if result.get("inputs") != inputs():
         if not runs.is_finished(name, run, training):
             runs.train(name, run, training)
-        result = {"metrics": runs.evaluate(run, sampling), "settings": settings}
+        # Every key is named, since another command may have changed the run's own.
+        scoring = parsing.flatten({group: values[group] for group in ("sample", "eval")})
+        metrics = runs.evaluate(run, sampling | scoring)
+        result = {"metrics": metrics, "settings": values, "inputs": inputs()}
         paths.write_atomically(kept, json.dumps(result, indent=1))
     return result["metrics"]
 

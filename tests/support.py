@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,11 @@ def tiny(folder, **overrides):
     return (
         TINY | {"data.path": str(corpus)} | {k.replace("__", "."): v for k, v in overrides.items()}
     )
+
+
+def prose(length, seed=0):
+    """Text in which no stretch of a dozen characters recurs."""
+    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz", k=length))
 
 
 def flags(overrides):

@@ -71,7 +71,7 @@ def test_tinygsm_to_gsm8k(tmp_path):
     questions = [f"What is {n} and 2?" for n in range(400)]
     programs = [f"def simple_math_problem():\n    return {n} + 2" for n in range(400)]
     parquet(tmp_path / "data" / "train-00000-of-00001.parquet", question=questions, code=programs)
-    test = [{"question": q, "answer": "#### 3"} for q in ("What is 1 and 2?", "Why? " * 50)]
+    test = [{"question": q, "answer": "#### 3"} for q in ("What is 2 and 1?", "Why? " * 50)]
     (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, test)))
     settings = {
         "data.path": str(tmp_path / "data"),

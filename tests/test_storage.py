@@ -186,6 +186,7 @@ def test_a_sudoku_model_names_the_puzzles_of_its_run(monkeypatch):
     puzzles = {"size": 9, "clues": 35, "train_puzzles": 48_000, "validation_puzzles": 2000}
     stored = configured(monkeypatch, "duo", changes)
     assert stored.settings == {"data": {"task": "sudoku", "seed": 7, "sudoku": puzzles}}
+    assert (stored.provenance.unhashed.seed, stored.provenance.complete) == (7, True)
     assert configured(monkeypatch, "duo", changes | without("data.num_train")).settings == {}
     assert storage.read_model(REFERENCE / "duo.ckpt").settings == {}  # No puzzle fits 24 tokens.
 

@@ -59,8 +59,16 @@ def run(whole, tmp_path):
 def assert_learns_two_words(tmp_path, name, **overrides):
     """Each example is one of the words, so a letter follows from its place and the prompt."""
     words, corpus = ["abcdefg", "ABCDEFG"], tmp_path / "words.jsonl"
-    corpus.write_text("".join(json.dumps({"text": word}) + "\n" for word in words * 50))
-    settings = tiny(tmp_path, data__path=str(corpus), data__length=10, **LEARNING, **overrides)
+    unseen = ["hijklmn", "HIJKLMN"] * 3  # To validate on.
+    corpus.write_text("".join(json.dumps({"text": word}) + "\n" for word in [*words * 50, *unseen]))
+    settings = tiny(
+        tmp_path,
+        data__path=str(corpus),
+        data__length=10,
+        data__validation_share=6 / 106,
+        **LEARNING,
+        **overrides,
+    )
     lm = sflm_jax.train(name, tmp_path / "run", settings)
     assert lm.generate(["ab", "ABC"], steps=8, temperature=0).text == words
 
@@ -210,7 +218,8 @@ def test_in_a_bucket_the_older_job_stops_once_a_newer_one_starts(tmp_path, monke
 
 
 def test_a_forgotten_flag_deletes_no_checkpoints(run, tmp_path):
-    sflm_jax.train("text", run, tiny(tmp_path, train__steps=16, train__keep_checkpoints=None))
+    sflm_jax.train("text", run, tiny(tmp_path, train__keep_checkpoints=None))  # It is finished.
+    sflm_jax.train("text", run, tiny(tmp_path, train__steps=16))
     sflm_jax.train("text", run, tiny(tmp_path, train__steps=20))
     assert len(list((run / "checkpoints").iterdir())) == 5
 
@@ -287,6 +296,21 @@ def test_fine_tuning_takes_the_sources_network_and_starts_from_its_weights(tmp_p
 def test_the_learning_rate_warms_up_holds_and_decays():
     rate = learning_rate(OptimizerSettings(learning_rate=1, warmup_steps=10, decay_share=0.2), 100)
     assert [float(rate(step)) for step in (0, 5, 50, 80, 90)] == [0, 0.5, 1, 1, 0.5]
+
+
+def test_a_run_made_longer_after_its_rate_fell_warms_up_again_and_resumes_alike(tmp_path):
+    settings = tiny(tmp_path, optimizer__decay_share=0.5, optimizer__warmup_steps=4)
+    settings |= {"train.log_every": 1, "optimizer.learning_rate": 0.012, "train.steps": 8}
+    sflm_jax.train("text", run := tmp_path / "run", settings)
+    sflm_jax.train("text", run, settings | {"train.steps": 24})
+    rates = [line["learning_rate"] * 1000 for line in logged(run)]
+    assert rates == pytest.approx(
+        [0, 3, 6, 9, 12, 9, 6, 3, 0, 3, 6, 9, *range(12, 0, -1)], abs=1e-4
+    )
+    whole = shutil.copytree(run, tmp_path / "whole")
+    shutil.rmtree(run / "checkpoints" / "24")
+    sflm_jax.train(workdir=run)
+    assert_same_run(run, whole)
 
 
 def test_sample_eval_and_export_need_only_the_work_folder(run, tmp_path, capsys):

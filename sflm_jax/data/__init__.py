@@ -9,8 +9,10 @@ from sflm_jax.data.codecs import (
     codec_from_dict,
     make_codec,
 )
-from sflm_jax.data.preparation import PreparedData, prepare
+from sflm_jax.data.preparation import PreparedData, find_prepared, prepare
+from sflm_jax.data.provenance import HeldOut, Provenance, held_out
 from sflm_jax.data.puzzles import format_grid, parse_puzzle, read_puzzles, scan_puzzles
+from sflm_jax.data.selection import NotData
 from sflm_jax.data.settings import DataSettings, SudokuSettings
 from sflm_jax.data.sources import read_records
 from sflm_jax.data.splits import Batch, Split
@@ -20,14 +22,19 @@ __all__ = [
     "Batch",
     "Codec",
     "DataSettings",
+    "HeldOut",
+    "NotData",
     "PairsCodec",
     "PreparedData",
+    "Provenance",
     "Split",
     "SudokuCodec",
     "SudokuSettings",
     "TextCodec",
     "codec_from_dict",
+    "find_prepared",
     "format_grid",
+    "held_out",
     "is_valid",
     "make_codec",
     "parse_puzzle",

@@ -47,10 +47,12 @@ def train_batches(
             each = symmetry_draws(data.train.codec.size)
             return data.train.take(chosen, _draws(seed, position, batch_size, each)[rows])
         batch = data.train.take(chosen)
-        if not data.prompt_rate:
+        if not data.settings.prompt_rate:
             return batch
         draws = _draws(seed, position, batch_size, 4)[rows]
-        return batch._replace(mask=_prompt_masks(draws, data.codec.length, data.prompt_rate))
+        return batch._replace(
+            mask=_prompt_masks(draws, data.codec.length, data.settings.prompt_rate)
+        )
 
     positions = grain.MapDataset.range(start, sys.maxsize, batch_size)
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)

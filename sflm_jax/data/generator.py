@@ -10,7 +10,7 @@ from sflm_jax.data import sudoku
 from sflm_jax.data.settings import SudokuSettings
 from sflm_jax.errors import UserError
 
-_GRIDS = {4: 288, 6: 28_200_960}  # How many complete grids exist.
+GRID_COUNTS = {4: 288, 6: 28_200_960}  # How many complete grids exist.
 _PUZZLES_PER_JOB = 2000
 
 
@@ -24,9 +24,9 @@ def generate(settings: SudokuSettings, seed: int) -> np.ndarray:
             f"data.sudoku.clues={settings.clues} leaves nothing to solve in a {size}x{size} grid. "
             f"Use fewer than {size * size}, such as {size * size // 2}."
         )
-    if count > _GRIDS.get(size, count):
+    if count > GRID_COUNTS.get(size, count):
         raise UserError(
-            f"Only {_GRIDS[size]:,} different {size}x{size} grids exist, but data.sudoku."
+            f"Only {GRID_COUNTS[size]:,} different {size}x{size} grids exist, but data.sudoku."
             f"train_puzzles and validation_puzzles add up to {count:,}. Ask for fewer."
         )
     by_solution: dict[bytes, np.ndarray] = {}

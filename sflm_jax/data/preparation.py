@@ -1,133 +1,241 @@
 """From settings to a training and a validation split, by way of the cache."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
-from collections.abc import Callable
+import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sflm_jax.data import corpus, generator
 from sflm_jax.data.codecs import Codec, PairsCodec, SudokuCodec, TextCodec, make_codec
-from sflm_jax.data.formats import Source
+from sflm_jax.data.seen import Seen
+from sflm_jax.data.selection import NotData, training_sources
 from sflm_jax.data.settings import DataSettings
-from sflm_jax.data.shards import Shard, cached, digest
-from sflm_jax.data.sources import find_sources
-from sflm_jax.data.splits import PairsSplit, Split, SudokuSplit, TextSplit
+from sflm_jax.data.shards import Shard, cached, complete_shards, digest
+from sflm_jax.data.splits import PairsSplit, Part, Split, SudokuSplit, TextSplit
 from sflm_jax.errors import UserError
 from sflm_jax.paths import cache_root, is_remote
 
 _log = logging.getLogger(__name__)
 
+_READER_VERSION = 2  # Raise it when the same files come to give other tokens.
+_HASHED_AFRESH = 2**22  # Tokens. The hashes of more are cached.
+_FILTERED_AT_ONCE = 2**24  # Tokens.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PreparedData:
+    settings: DataSettings
     codec: Codec
-    train: Split
-    validation: Split
-    fingerprint: str  # Of the examples themselves, wherever they came from.
-    directory: Path
-    prompt_rate: float  # `train_batches` applies it; the splits do not.
-    augment: bool = False  # Likewise.
+    shard: Shard
+    train: Part
+    reserved: Part  # For validation, though training may repeat some of it.
+
+    @functools.cached_property
+    def validation(self) -> Split:
+        """The reserved examples that do not occur in training."""
+        return self.reserved.without([self.seen.excusing_boilerplate()])
+
+    @functools.cached_property
+    def seen(self) -> Seen:
+        """What a model sees by training on this."""
+        cache = self.directory.parent
+        if len(self.train) * self.codec.length <= _HASHED_AFRESH or not os.access(cache, os.W_OK):
+            return self.train.seen()
+
+        def write(shard: Shard) -> None:
+            seen = self.train.seen()
+            shard.progress = {"limit": seen.limit}
+            for name in Seen.ARRAYS:
+                shard.append(name, getattr(seen, name))
+
+        shard = cached(cache, "seen", self.fingerprint, write)
+        arrays = {name: shard[name].view(np.uint64) for name in Seen.ARRAYS}
+        return Seen(**arrays, limit=shard.progress["limit"])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the examples themselves, wherever they came from. Checkpoints hold it."""
+        # The arrays' checksums stand for the content, and one finished example for the layout.
+        sizes = [len(self.train), len(self.reserved), float(self.settings.prompt_rate)]
+        layout = [self.reserved.take([0]).tokens.tolist(), self.codec.vocabulary.size]
+        return digest([[self.shard.arrays, *sizes, *["augmented"] * self.augment], layout])
+
+    @property
+    def directory(self) -> Path:
+        return self.shard.directory
+
+    @property
+    def augment(self) -> bool:
+        return self.settings.task == "sudoku" and self.settings.sudoku.augment
+
+    @property
+    def by_older_reader(self) -> bool:
+        """Whether an earlier release made it, and may have read the files in another way."""
+        return self.shard.progress.get("reader", 1) < _READER_VERSION
 
 
-def prepare(settings: DataSettings) -> PreparedData:
+def prepare(settings: DataSettings, not_data: NotData | None = None) -> PreparedData:
     """Makes the examples, or finds them in the cache."""
     if settings.prompt_rate and settings.task != "text":
         raise UserError(f"data.prompt_rate is for text; {settings.task} has prompts. Set it to 0.")
     codec = make_codec(settings)
     if isinstance(codec, SudokuCodec):
-        shard, train, validation = _prepare_sudoku(settings, codec)
-    elif isinstance(codec, PairsCodec):
-        shard, train, validation = _prepare_pairs(settings, codec)
-    else:
-        shard, train, validation = _prepare_text(settings, codec)
-    # The arrays' checksums stand for the content, and one finished example for the layout.
-    content = [shard.arrays, len(train), len(validation), float(settings.prompt_rate)]
-    if augment := settings.task == "sudoku" and settings.sudoku.augment:
-        content.append("augmented")
-    layout = [validation.take([0]).tokens.tolist(), codec.vocabulary.size]
+        return _split(settings, codec, _sudoku_shard(settings))
+    shard = _corpus_shard(settings, codec, not_data or NotData())
+    prepared = _split(settings, codec, shard)
     if empty := shard.progress.get("empty"):
         _log.warning("Leaving out %d record(s) of %s that lack text.", empty, settings.path)
-    return PreparedData(
-        codec=codec,
-        train=train,
-        validation=validation,
-        fingerprint=digest([content, layout]),
-        directory=shard.directory,
-        prompt_rate=settings.prompt_rate,
-        augment=augment,
-    )
+    if isinstance(codec, TextCodec):
+        return _with_enough_validation(prepared)
+    if len(prepared.train) + len(prepared.reserved) < shard.progress["documents"]:
+        _log.warning("%s; the others are left out.", _fitting(settings, shard))
+    return prepared
 
 
-def _prepare_text(settings: DataSettings, codec: TextCodec) -> tuple[Shard, Split, Split]:
-    recipe = [[codec.tokenizer.json, settings.text_column, settings.max_documents]]
-    shard = _corpus_shard(settings, recipe, functools.partial(corpus.write_text, codec, settings))
+def find_prepared(settings: DataSettings, codec: Codec, fingerprint: str) -> PreparedData | None:
+    """The data with this fingerprint if the cache has it, whatever has become of its files."""
+
+    def has_fingerprint(shard: Shard) -> bool:
+        with contextlib.suppress(UserError, OSError, ValueError):  # It does not suit the settings.
+            return _split(settings, codec, shard).fingerprint == fingerprint
+        return False
+
+    for candidate in filter(has_fingerprint, complete_shards(_cache(settings), settings.task)):
+        if (shard := Shard(candidate.directory)).complete:
+            return _split(settings, codec, shard)
+    return None
+
+
+def _split(settings: DataSettings, codec: Codec, shard: Shard) -> PreparedData:
+    train: Part
+    reserved: Part
+    if isinstance(codec, SudokuCodec):
+        grids, cut = shard["grids"].reshape(-1, 2, codec.size**2), settings.sudoku.train_puzzles
+        if len(grids) <= cut:
+            raise UserError(f"{shard.directory} holds too few puzzles.")
+        train, reserved = SudokuSplit(codec, grids[:cut]), SudokuSplit(codec, grids[cut:])
+    elif isinstance(codec, PairsCodec):
+        train, reserved = _split_pairs(settings, codec, shard)
+    else:
+        train, reserved = _split_text(settings, codec, shard)
+    return PreparedData(settings=settings, codec=codec, shard=shard, train=train, reserved=reserved)
+
+
+def _split_text(settings: DataSettings, codec: TextCodec, shard: Shard) -> tuple[Part, Part]:
     tokens, ends, width = shard["tokens"], shard["ends"], codec.length - 2
     if not len(tokens):
         raise UserError(f"{settings.path} holds no text. Point data.path at files that do.")
     held_out = round(len(tokens) * settings.validation_share)
     if settings.validation_documents and settings.validation_documents < len(ends):
         held_out = min(held_out, len(tokens) - int(ends[-settings.validation_documents - 1]))
-    cut = len(tokens) - max(held_out, width)
-    if cut < width:
+    cut = shard.progress.get("cut", len(tokens) - max(held_out, width))
+    if min(cut, len(tokens) - cut) < width:
         raise UserError(
             f"{settings.path} has {len(tokens):,} tokens, too few for a training and a validation "
             f"example of data.length={codec.length}. Add text, or lower data.length or "
             "data.validation_share."
         )
-    return shard, TextSplit(codec, tokens[:cut]), TextSplit(codec, tokens[cut:])
+    train = TextSplit(codec, tokens, ends, 0, cut)
+    return train, train.between(cut, len(tokens))
 
 
-def _prepare_pairs(settings: DataSettings, codec: PairsCodec) -> tuple[Shard, Split, Split]:
-    recipe: list[Any] = [
-        [codec.to_dict(), settings.prompt_column, settings.answer_column, settings.max_documents],
-        [settings.validation_share, settings.seed],
-    ]
-    shard = _corpus_shard(settings, recipe, functools.partial(corpus.write_pairs, codec, settings))
+def _with_enough_validation(prepared: PreparedData) -> PreparedData:
+    """If training repeats most of the validation text, takes the repeats out of training.
+
+    A corpus that is nearly all repeats stays whole, and has little or nothing to validate on.
+    """
+    train, reserved, settings = prepared.train, prepared.reserved, prepared.settings
+    assert isinstance(train, TextSplit) and isinstance(reserved, TextSplit)
+    if 2 * len(prepared.validation) >= len(reserved):
+        return prepared
+
+    def write(shard: Shard) -> None:
+        seen = [reserved.seen().excusing_boilerplate()]
+        bounds = [*range(0, train.stop, _FILTERED_AT_ONCE), train.stop, reserved.stop]
+        for start, stop in itertools.pairwise(bounds):
+            shard.progress = {"reader": _READER_VERSION, "cut": shard.count("tokens")}
+            repeats = train.between(start, stop).overlap(seen if start < train.stop else [])
+            ends = train.ends[(start < train.ends) & (train.ends <= stop)] - start
+            kept = ~np.logical_or(*repeats)
+            ends = kept.cumsum(dtype="<i8")[ends - 1][kept[ends - 1]]
+            shard.append("ends", ends + shard.count("tokens"))
+            shard.append("tokens", train.tokens[start:stop][kept])
+
+    shard = cached(prepared.directory.parent, "text", [prepared.fingerprint], write)
+    left = shard.progress["cut"]
+    if left < max(0.75 * train.stop, prepared.codec.length):
+        return prepared
+    _log.warning(
+        "Not training on %d tokens of %s that repeat its validation text.",
+        train.stop - left,
+        settings.path,
+    )
+    return _split(settings, prepared.codec, shard)
+
+
+def _split_pairs(settings: DataSettings, codec: PairsCodec, shard: Shard) -> tuple[Part, Part]:
     train, validation = (
         PairsSplit(codec, shard[f"{name}.tokens"], shard[f"{name}.ends"])
         for name in ("train", "validation")
     )
-    read, kept = shard.progress["documents"], len(train) + len(validation)
-    if not read:
+    if not shard.progress["documents"]:
         raise UserError(f"{settings.path} holds no pairs. Point data.path at files that do.")
-    fitting = f"{kept:,} of the {read:,} pairs in {settings.path} fit in data.length={codec.length}"
-    if not kept:
-        raise UserError(f"{fitting}. Raise it.")
+    if not train and not validation:
+        raise UserError(f"{_fitting(settings, shard)}. Raise it.")
     if not train or not validation:
         raise UserError(
-            f"{fitting}, and data.validation_share={settings.validation_share} holds out "
-            f"{'all' if validation else 'none'} of them. Change the share or add pairs."
+            f"{_fitting(settings, shard)}, and data.validation_share={settings.validation_share} "
+            f"holds out {'all' if validation else 'none'} of them. Change the share or add pairs."
         )
-    if kept < read:
-        _log.warning("%s; the others are left out.", fitting)
-    return shard, train, validation
+    return train, validation
 
 
-def _prepare_sudoku(settings: DataSettings, codec: SudokuCodec) -> tuple[Shard, Split, Split]:
+def _fitting(settings: DataSettings, shard: Shard) -> str:
+    kept = (shard.count("train.ends") + shard.count("validation.ends")) // 2
+    return (
+        f"{kept:,} of the {shard.progress['documents']:,} pairs in {settings.path} fit in "
+        f"data.length={settings.length}"
+    )
+
+
+def _sudoku_shard(settings: DataSettings) -> Shard:
     if settings.path:
         raise UserError(f"Sudoku puzzles are generated, not read. Unset data.path={settings.path}.")
     sudoku = settings.sudoku
     count = sudoku.train_puzzles + sudoku.validation_puzzles
-    shard = cached(
+    return cached(
         _cache(settings),
         "sudoku",
         [sudoku.size, sudoku.clues, count, settings.seed],
         lambda new: new.append("grids", generator.generate(sudoku, settings.seed)),
     )
-    grids, cut = shard["grids"].reshape(-1, 2, sudoku.size**2), sudoku.train_puzzles
-    return shard, SudokuSplit(codec, grids[:cut]), SudokuSplit(codec, grids[cut:])
 
 
-def _corpus_shard(
-    settings: DataSettings, recipe: list[Any], write: Callable[[list[Source], Shard], None]
-) -> Shard:
+def _corpus_shard(settings: DataSettings, codec: TextCodec | PairsCodec, other: NotData) -> Shard:
     if not settings.path:
         raise UserError("There is no data to read. Name it with --config.data.path=FILE_OR_FOLDER.")
-    sources = find_sources(settings.path)
-    recipe = [[source.identity for source in sources], *recipe]
-    return cached(_cache(settings), settings.task, recipe, functools.partial(write, sources))
+    folders = [*other.folders, _cache(settings), settings.tokenizer]
+    sources = training_sources(settings.path, dataclasses.replace(other, folders=folders))
+    recipe: list[Any] = [_READER_VERSION, [source.identity for source in sources]]
+    if isinstance(codec, TextCodec):
+        recipe += [codec.tokenizer.json, settings.text_column]
+        write = functools.partial(corpus.write_text, codec)
+    else:
+        recipe += [codec.to_dict(), settings.prompt_column, settings.answer_column]
+        recipe += [settings.validation_share, settings.seed]
+        write = functools.partial(corpus.write_pairs, codec)
+
+    def build(shard: Shard) -> None:
+        write(settings, sources, shard)
+        shard.progress["reader"] = _READER_VERSION
+
+    return cached(_cache(settings), settings.task, [*recipe, settings.max_documents], build)
 
 
 def _cache(settings: DataSettings) -> Path:

@@ -1,6 +1,7 @@
 """The settings under `--config.data`."""
 
 import dataclasses
+import os
 from typing import Literal
 
 from sflm_jax.fields import BelowOne, Positive, Seed, Share
@@ -33,3 +34,8 @@ class DataSettings:
     seed: Seed = 42  # Draws the puzzles, and picks the held-out prompts.
     cache_dir: str | None = None  # None: $SFLM_JAX_CACHE/data, else ~/.cache/sflm_jax/data.
     sudoku: SudokuSettings = SudokuSettings()  # Read by the Sudoku task alone.
+
+    def __post_init__(self) -> None:
+        for name in ("path", "tokenizer", "cache_dir"):
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,29 +17,34 @@ import numpy as np
 from sflm_jax.errors import UserError
 
 FORMAT = 1
+_READ_BYTES = 2**18
 
 
 class Shard:
     """What was appended after the last `commit` is dropped when writing resumes."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, verify: bool = True) -> None:
+        """A damaged shard opens as an empty one, so that it is made again."""
         self.directory = directory
         self._manifest = directory / "manifest.json"
         self._files: dict[str, BinaryIO] = {}
         try:
             manifest = json.loads(self._manifest.read_text())
-        except (FileNotFoundError, ValueError):
-            manifest = {}
-        if manifest.get("format", FORMAT) != FORMAT:
+            version = manifest["format"]
+            if version == FORMAT:
+                self.arrays: dict[str, dict[str, Any]] = manifest["arrays"]
+                self.progress: dict[str, Any] = manifest["progress"]  # The builder's own notes.
+                self.complete: bool = manifest["complete"]
+                intact = not verify or all(map(self._is_intact, self.arrays))
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            version, intact = FORMAT, False
+        if version != FORMAT:
             raise UserError(
-                f"{directory} has format {manifest['format']}, and this version of sflm-jax reads "
-                f"format {FORMAT}. Delete it, or set data.cache_dir to another folder."
+                f"{directory} has format {version}, and this version of sflm-jax reads "
+                f"format {FORMAT}. Upgrade sflm-jax, or set data.cache_dir to another folder."
             )
-        if "format" not in manifest or not self._holds(manifest["arrays"]):
-            manifest = {}
-        self.arrays: dict[str, dict[str, Any]] = manifest.get("arrays", {})
-        self.progress: dict[str, Any] = manifest.get("progress", {})  # The builder's own notes.
-        self.complete: bool = manifest.get("complete", False)
+        if not intact:
+            self.arrays, self.progress, self.complete = {}, {}, False
 
     def __getitem__(self, name: str) -> np.ndarray:
         if not self.count(name):
@@ -53,6 +58,8 @@ class Shard:
     def append(self, name: str, values: np.ndarray) -> None:
         entry = self.arrays.setdefault(name, {"dtype": values.dtype.str, "count": 0, "crc32": 0})
         if name not in self._files:
+            if not entry["count"]:  # Truncating would crash a job that has the old file mapped.
+                self._path(name).unlink(missing_ok=True)
             self._files[name] = self._path(name).open("ab")
             self._files[name].truncate(entry["count"] * values.itemsize)
         self._files[name].write(values.data)
@@ -76,17 +83,25 @@ class Shard:
     def _path(self, name: str) -> Path:
         return self.directory / f"{name}.bin"
 
-    def _holds(self, arrays: dict[str, dict[str, Any]]) -> bool:
-        """False if a file was lost or cut short, in which case the shard is made again."""
-        return all(
-            self._path(name).exists()
-            and self._path(name).stat().st_size >= a["count"] * np.dtype(a["dtype"]).itemsize
-            for name, a in arrays.items()
-        )
+    def _is_intact(self, name: str) -> bool:
+        entry, crc = self.arrays[name], 0
+        left = entry["count"] * np.dtype(entry["dtype"]).itemsize
+        with self._path(name).open("rb") as file:
+            while block := file.read(min(left, _READ_BYTES)):
+                crc, left = zlib.crc32(block, crc), left - len(block)
+        return not left and crc == entry["crc32"]
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def complete_shards(cache: Path, task: str) -> Iterator[Shard]:
+    """Those of a task in the cache, not yet verified."""
+    for directory in sorted(cache.glob(f"{task}-v{FORMAT}-*")):
+        with contextlib.suppress(OSError, UserError):  # Another user's, or a later release's.
+            if (shard := Shard(directory, verify=False)).complete:
+                yield shard
 
 
 def cached(cache: Path, task: str, recipe: Any, build: Callable[[Shard], None]) -> Shard:

@@ -1,24 +1,23 @@
 """Turns `data.path` into an ordered list of things to read."""
 
 import functools
-import glob
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from sflm_jax.data import hub
-from sflm_jax.data.buckets import bucket
 from sflm_jax.data.formats import Fragment, Record, Source, is_data_file, read_file, select
+from sflm_jax.data.listing import identity, list_files
 from sflm_jax.errors import UserError, first_line
 from sflm_jax.paths import PathLike
 
 
-def find_sources(path: str) -> list[Source]:
+def find_sources(path: str, skipped: Collection[PathLike] = ()) -> list[Source]:
     if path.startswith("hf://datasets/"):
         return hub.dataset_sources(path)
     if path.startswith("tfds://"):
         return [_tfds_source(path)]
-    is_folder, identities = (_list_bucket if path.startswith("gs://") else _list_disk)(path)
+    is_folder, identities = list_files(path, skipped)
     files = _data_files(path, sorted(identities)) if is_folder else sorted(identities)
     if not files:
         raise UserError(
@@ -39,33 +38,6 @@ def read_records(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
                 fragments = []
 
 
-def _list_disk(path: str) -> tuple[bool, dict[str, str]]:
-    """Whether `path` is a folder, and the identity of each file that it names."""
-    name = os.path.expanduser(path)
-    is_folder = os.path.isdir(name)
-    pattern = os.path.join(glob.escape(name), "**") if is_folder else name
-    found = [name] if os.path.isfile(name) else glob.glob(pattern, recursive=True)
-    return is_folder, {file: _identity(file) for file in found if os.path.isfile(file)}
-
-
-def _list_bucket(path: str) -> tuple[bool, dict[str, str]]:
-    with bucket(path) as storage:
-        storage.invalidate_cache()  # An earlier listing would hide an object replaced since.
-        if is_folder := storage.isdir(path):
-            found = storage.find(path, detail=True)
-        elif storage.isfile(path):
-            found = {path.removeprefix("gs://"): storage.info(path)}
-        else:
-            found = storage.glob(path, detail=True)
-    return is_folder, {
-        f"gs://{name}": f"gs://{name} {info['generation']}"
-        for name, info in found.items()
-        if info["type"] == "file"
-        and not name.endswith("/")  # An empty object that stands for a folder.
-        and name.count("/.") <= path.count("/.")  # As on disk, hidden files must be asked for.
-    }
-
-
 def _data_files(path: str, found: list[str]) -> list[str]:
     way_out = f"Name other kinds with a glob, such as '{os.path.join(path, '**', '*.md')}'."
     if not (files := list(filter(is_data_file, found))):
@@ -75,12 +47,6 @@ def _data_files(path: str, found: list[str]) -> list[str]:
             "Leaving out %d file(s), such as %s. %s", len(others), others[0], way_out
         )
     return files
-
-
-def _identity(file: str) -> str:
-    stat = os.stat(file)
-    # Unlike mtime, ctime cannot be set back, so `cp -p` over a file does not pass unseen.
-    return f"{os.path.realpath(file)} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
 def _tfds_source(path: str) -> Source:
@@ -114,5 +80,5 @@ def _tfds_source(path: str) -> Source:
         return (select(row, columns, f"{path}, row {i}") for i, row in enumerate(rows, 1))
 
     return Source(
-        path, f"{split} {_identity(os.path.join(builder.data_dir, 'dataset_info.json'))}", read
+        path, f"{split} {identity(os.path.join(builder.data_dir, 'dataset_info.json'))}", read
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sflm_jax.data.codecs import PairsCodec, SudokuCodec, TextCodec
+from sflm_jax.data.seen import Seen, has_examples, has_passages, hash_spans, of_text
 from sflm_jax.data.sudoku import apply_symmetries
 
 Indices = Sequence[int] | np.ndarray
@@ -23,11 +24,31 @@ class Split(Protocol):
     def take(self, indices: Indices) -> Batch: ...
 
 
-class TextSplit:
+class Part(Split, Protocol):
+    """A split that can be compared with what a model was trained on."""
+
+    def seen(self) -> Seen:
+        """What a model sees by training on it."""
+
+    def without(self, seen: Sequence[Seen]) -> Split:
+        """The examples that are new to a model."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Subset:
+    split: Split
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, indices: Indices) -> Batch:
+        return self.split.take(self.indices[np.asarray(indices, int)])
+
+
+class PackedText:
     def __init__(self, codec: TextCodec, stream: np.ndarray) -> None:
-        width = codec.length - 2
-        self._pieces = stream[: len(stream) // width * width].reshape(-1, width)
-        self._codec = codec
+        self._pieces, self._codec = _rows(stream, codec.length - 2), codec
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -36,6 +57,49 @@ class TextSplit:
         tokens = np.full((len(indices), self._codec.length), self._codec.vocabulary.bos, np.int32)
         tokens[:, 1:-1] = self._pieces[np.asarray(indices, int)]
         return Batch(tokens, np.ones(tokens.shape, bool))
+
+
+class TextSplit(PackedText):
+    """tokens[start:stop] of a corpus whose documents end at `ends`."""
+
+    def __init__(
+        self, codec: TextCodec, tokens: np.ndarray, ends: np.ndarray, start: int, stop: int
+    ) -> None:
+        super().__init__(codec, tokens[start:stop])
+        self.tokens, self.ends, self.start, self.stop = tokens, ends, start, stop
+
+    def between(self, start: int, stop: int) -> "TextSplit":
+        return TextSplit(self._codec, self.tokens, self.ends, start, stop)
+
+    def seen(self) -> Seen:
+        starts, ends = self._documents()
+        whole = (starts >= self.start) & (ends <= self.stop)
+        documents = hash_spans(self.tokens, starts[whole], ends[whole])
+        return of_text(documents, self.tokens, self.start, self.stop)
+
+    def overlap(self, seen: Sequence[Seen]) -> tuple[np.ndarray, np.ndarray]:
+        """For each token, whether its document was seen, and whether its passage was."""
+        starts, ends = self._documents()
+        lengths = np.minimum(ends, self.stop) - np.maximum(starts, self.start)
+        documents = has_examples(seen, hash_spans(self.tokens, starts, ends))
+        return documents.repeat(lengths), has_passages(seen, self.tokens, self.start, self.stop)
+
+    def without(self, seen: Sequence[Seen]) -> Split:
+        """Drops the seen documents, and then each example of which half lies in seen passages."""
+        in_document, in_passage = self.overlap(seen)
+        packed = PackedText(self._codec, self.tokens[self.start : self.stop][~in_document])
+        shares = _rows(in_passage[~in_document], self._codec.length - 2).mean(1)
+        return Subset(packed, np.flatnonzero(shares < 0.5))
+
+    def _documents(self) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and ends of those that lie in this split, if only in part."""
+        first, last = np.searchsorted(self.ends, [self.start + 1, self.stop])
+        ends = self.ends[first : last + 1]
+        return np.append(self.ends[first - 1] if first else 0, ends[:-1]), ends
+
+
+def _rows(stream: np.ndarray, width: int) -> np.ndarray:
+    return stream[: len(stream) // width * width].reshape(-1, width)
 
 
 class PairsSplit:
@@ -60,6 +124,16 @@ class PairsSplit:
         prompt_lengths = 1 + middles - starts + len(self._separator)
         return Batch(tokens, np.arange(length) >= prompt_lengths[:, None])
 
+    def seen(self) -> Seen:
+        return Seen(examples=np.unique(self._prompts()))
+
+    def without(self, seen: Sequence[Seen]) -> Split:
+        return Subset(self, np.flatnonzero(~has_examples(seen, self._prompts())))
+
+    def _prompts(self) -> np.ndarray:
+        starts = np.append(0, self._ends[:, 1])[:-1]
+        return hash_spans(self._stream, starts, self._ends[:, 0])
+
 
 @dataclasses.dataclass(frozen=True)
 class SudokuSplit:
@@ -75,6 +149,19 @@ class SudokuSplit:
             grids = apply_symmetries(grids, symmetries)
         return Batch(*self.codec.examples(grids[:, 0], grids[:, 1]))
 
+    def seen(self) -> Seen:
+        return Seen(examples=np.unique(hash_solutions(self.grids[:, 1])))
+
+    def without(self, seen: Sequence[Seen]) -> "SudokuSplit":
+        fresh = ~has_examples(seen, hash_solutions(self.grids[:, 1]))
+        return SudokuSplit(self.codec, self.grids[fresh])
+
     def pairs(self) -> list[tuple[str, ...]]:
         """Puzzles and their solutions, as strings of digits."""
         return [tuple("".join(map(str, grid)) for grid in pair) for pair in self.grids]
+
+
+def hash_solutions(solutions: np.ndarray) -> np.ndarray:
+    """For uint8 digits of shape [count, cells]."""
+    starts = np.arange(len(solutions)) * solutions.shape[1]
+    return hash_spans(solutions.ravel(), starts, starts + solutions.shape[1])

@@ -1,16 +1,15 @@
-"""Runs the metrics that the settings ask for, and keeps each result with what produced it."""
+"""Runs the metrics that the settings ask for, on data that the model was not trained on."""
 
 import dataclasses
-import json
+import itertools
 from typing import Any
 
-from etils import epath
-
-from sflm_jax import data, paths
+from sflm_jax import data
 from sflm_jax.data.shards import digest
 from sflm_jax.data.splits import SudokuSplit
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gsm8k, perplexity, tasks
+from sflm_jax.evaluation.scored import Scored
 from sflm_jax.evaluation.tasks import Result
 from sflm_jax.evaluation.validation import spread, validation_loss
 from sflm_jax.fields import NonNegativeFloat, Positive
@@ -43,9 +42,10 @@ class Evaluator:
         settings: EvalSettings,
         options: SampleOptions,
         codec: data.Codec,
-        held_out: data.Split | None,
+        provenance: data.Provenance,
+        held_out: data.HeldOut | None,
     ) -> None:
-        self.settings, self.options, self._held_out = settings, options, held_out
+        self.settings, self.options = settings, options
         for key, task in {"puzzles": "sudoku", "gsm8k": "pairs", "judge": "text"}.items():
             if getattr(settings, key) and codec.task != task:
                 raise UserError(f"eval.{key} is for the {task} task, not {codec.task}. Unset it.")
@@ -56,27 +56,66 @@ class Evaluator:
         if options.length and codec.task == "sudoku":
             raise UserError("sample.length cannot shorten a Sudoku. Unset it.")
 
-        problems: list[Any] = []
-        if isinstance(codec, data.SudokuCodec) and settings.puzzles:
-            problems = tasks.solved_puzzles(settings.puzzles, codec.size)
-        elif isinstance(held_out, SudokuSplit):
-            problems = held_out.pairs()
-        elif settings.gsm8k:
-            problems = list(data.read_records(settings.gsm8k, ("question", "answer")))
-            if not problems:
-                raise UserError(f"eval.gsm8k={settings.gsm8k} holds no questions.")
-            gsm8k.grade([""] * len(problems), [answer for _, answer in problems])
+        self.scored: list[Scored] = []
+        self._validation: data.Split | None = None
+        if held_out is not None and needs_data(settings, codec.task):
+            whose = "" if held_out.own or not provenance.name else " (not the model's own data)"
+            self.scored.append(
+                Scored(
+                    name=f"the validation split of {held_out.name}{whose}",
+                    fingerprint=held_out.fingerprint,
+                    examples=len(spread(len(held_out.split), settings.examples)),
+                    left_out=held_out.left_out,
+                    held_out=provenance.complete,
+                )
+            )
+            self._validation = held_out.split if settings.validation else None
+        self._problems: list[Any] = []
+        if path := settings.puzzles or settings.gsm8k:
+            self._problems = self._read_problems(path, codec, provenance)
+        elif held_out is not None and isinstance(held_out.split, SudokuSplit):
+            self._problems = self._some(held_out.split.pairs())
         elif settings.judge:
             perplexity.Judge(settings.judge)  # Not kept: training needs the device's memory.
-        self._problems = [problems[i] for i in spread(len(problems), settings.examples)]
+
+    def _read_problems(
+        self, path: str, codec: data.Codec, provenance: data.Provenance
+    ) -> list[Any]:
+        problems: list[Any]
+        if isinstance(codec, data.SudokuCodec):
+            problems = tasks.solved_puzzles(path, codec.size)
+        else:
+            problems = list(data.read_records(path, ("question", "answer")))
+            if not problems:
+                raise UserError(f"eval.gsm8k={path} holds no questions.")
+            gsm8k.grade([""] * len(problems), [answer for _, answer in problems])
+        new = list(itertools.compress(problems, ~provenance.has_problems(codec, problems)))
+        if not new:
+            raise UserError(f"All of {path} is in the model's training data. Name another file.")
+        chosen = self._some(new)
+        self.scored.append(
+            Scored(
+                name=path,
+                fingerprint=digest(problems),
+                examples=len(chosen),
+                left_out=len(problems) - len(new),
+                held_out=provenance.complete,
+            )
+        )
+        return chosen
+
+    def _some(self, problems: list[Any]) -> list[Any]:
+        return [problems[i] for i in spread(len(problems), self.settings.examples)]
 
     def __call__(self, lm: LanguageModel) -> Result:
         result = self._sample_and_score(lm)
-        if self.settings.validation and self._held_out is not None:
+        if left_out := sum(part.left_out for part in self.scored if part.examples):
+            result.metrics["left_out"] = left_out
+        if self._validation:
             result.metrics.update(
                 validation_loss(
                     lm,
-                    self._held_out,
+                    self._validation,
                     examples=self.settings.examples,
                     seed=self.options.seed,
                     batch_size=self.options.batch_size,
@@ -105,25 +144,3 @@ class Evaluator:
         return Result(
             results[own].metrics | ({"frontier": frontier} if grid != [own] else {}), samples
         )
-
-
-def save_result(
-    folder: epath.Path, result: Result, lm: LanguageModel, context: dict[str, Any]
-) -> epath.Path:
-    """Writes `step-N-ID.json`, and the frontier's plot beside it. Other settings get another ID."""
-    record = {
-        "step": lm.step,
-        "weights": lm.weights,
-        "precision": lm.spec.model.dtype.name,
-        "draws": "nested Gumbel races, float32 logits, 64 random bits",
-        **context,
-    }
-    identity = digest(record)[:8]
-    path = folder / f"step-{lm.step}-{identity}.json"
-    record = {"metrics": result.metrics, **record, "samples": result.samples}
-    paths.write_atomically(path, json.dumps(record, indent=1))
-    if points := [p for p in result.metrics.get("frontier", []) if p["judged_tokens"]]:
-        from sflm_jax import plots  # Matplotlib is slow to import.
-
-        paths.write_atomically(path.with_suffix(".png"), plots.frontier(points).png())
-    return path

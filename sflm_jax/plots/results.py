@@ -12,7 +12,7 @@ from matplotlib import ticker
 from sflm_jax import paths
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.validation import ExampleLosses, example_losses
-from sflm_jax.jobs import Job, held_out
+from sflm_jax.jobs import Job
 from sflm_jax.model import LanguageModel
 from sflm_jax.plots.figure import Picture
 from sflm_jax.schedules import GRID
@@ -54,8 +54,8 @@ def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Pic
 
 def noise_levels(run: paths.PathLike, examples: int = 512) -> Picture:
     """A run's held-out loss against the signal level, beside the schedule that it learned."""
-    lm, settings = Job(workdir=run).open_model()
-    split = held_out(lm, settings)
+    lm, settings = (job := Job(workdir=run)).open_model()
+    split = job.new_examples(lm, settings)
     return draw_levels(lm, example_losses(lm, split, examples=examples, seed=0, batch_size=None))
 
 
@@ -67,7 +67,7 @@ def draw_levels(lm: LanguageModel, losses: ExampleLosses) -> Picture:
     left.plot(alphas, means, ".", color="0.7", markersize=3, label="One example")
     bins = np.array_split(np.arange(len(order)), math.isqrt(len(order)))
     left.plot(*([x[part].mean() for part in bins] for x in (alphas, means)), label="Mean")
-    left.set(xlabel=r"Signal level $\alpha$", ylabel="Held-out loss of a token")
+    left.set(xlabel=r"Signal level $\alpha$", ylabel="Validation loss of a token")
 
     right.plot(
         GRID,

@@ -143,13 +143,18 @@ def _import(archive: TorchZip, ema: bool) -> StoredModel:
         table = archive.read(state["noise.alpha_vals"])[::-1]  # Their time runs the other way.
         learned = np.interp(schedules.GRID, np.linspace(0, 1, len(table)), table).astype(np.float32)
     spec = _spec(config, "sarch" if "sz" in tensors else "dit")
+    settings, provenance = _training_data(config, spec.codec), data.Provenance()
+    if settings:
+        puzzles = parsing.build(data.DataSettings, settings["data"], "data.")
+        provenance = data.Provenance(unhashed=puzzles, complete=True)
     return StoredModel(
         spec=spec,
         params=convert_params(arrays, spec.model.heads),
         learned=learned,
         weights="ema" if ema else "raw",
         step=int(saved["global_step"]),
-        settings=_training_data(config, spec.codec),
+        settings=settings,
+        provenance=provenance,
     )
 
 

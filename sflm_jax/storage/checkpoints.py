@@ -1,7 +1,8 @@
 """Training checkpoints. The only module that knows Orbax.
 
 A checkpoint is a folder `checkpoints/STEP` with one item for each part of the training state, so
-that sampling reads only the weights it needs, and a JSON item `about`.
+that sampling reads only the weights it needs, an item `seen` with hashes of the training data, and
+a JSON item `about` with the checksums of all of them. Older checkpoints have neither.
 """
 
 import contextlib
@@ -15,12 +16,16 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
-from sflm_jax import paths
-from sflm_jax.errors import UserError
-from sflm_jax.storage.spec import ModelSpec, StoredModel
+from sflm_jax import parsing, paths
+from sflm_jax.data import DataSettings, Provenance
+from sflm_jax.data.shards import digest
+from sflm_jax.errors import TransientError, UserError
+from sflm_jax.storage.checksums import checksum
+from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version
 
 # Orbax logs routine events as warnings, and prints a traceback for each error that it also raises.
 logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+logging.getLogger("asyncio").addFilter(lambda record: "tensorstore" not in record.getMessage())
 
 _NOT_THE_FILES = (TimeoutError, ConnectionError, MemoryError, jax.errors.JaxRuntimeError)
 
@@ -28,12 +33,17 @@ _NOT_THE_FILES = (TimeoutError, ConnectionError, MemoryError, jax.errors.JaxRunt
 class Checkpoints:
     """Saves in the background; a step becomes visible only once it is whole."""
 
-    def __init__(self, workdir: epath.Path, keep: int | None) -> None:
+    def __init__(self, workdir: epath.Path, keep: int | None, provenance: Provenance) -> None:
+        self._seen = np.frombuffer(provenance.to_bytes(), np.uint8)
         self._directory = workdir / "checkpoints"
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(self._directory, options=options)
 
     def save(self, step: int, items: dict[str, PyTree], about: dict[str, Any]) -> None:
+        items = items | {"seen": {"bytes": self._seen}}
+        checksums = {name: checksum(tree) for name, tree in items.items()}
+        about = about | {"seen_bytes": len(self._seen), "checksums": checksums}
+        about["checksum"] = digest(about)
         arrays = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         with self._writing():
             args = ocp.args.Composite(about=ocp.args.JsonSave(about), **arrays)
@@ -71,14 +81,34 @@ def newest(path: epath.Path) -> epath.Path | None:
 
 def read_about(checkpoint: epath.Path) -> dict[str, Any]:
     with _reading(checkpoint):
-        return ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(checkpoint / "about")
+        about = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(checkpoint / "about")
+        version = about["spec"]["format_version"]
+    check_version(version)
+    if about.keys() & {"checksum", "checksums"} and about.pop("checksum", None) != digest(about):
+        raise _damaged(checkpoint, "about")
+    return about
 
 
-def read_item(checkpoint: epath.Path, name: str, like: PyTree) -> PyTree:
+def read_item(checkpoint: epath.Path, about: dict[str, Any], name: str, like: PyTree) -> PyTree:
     """Restores into the shapes and shardings of `like`, whatever devices wrote the arrays."""
     with _reading(checkpoint):
         checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
-        return checkpointer.restore(checkpoint / name, args=ocp.args.StandardRestore(like))
+        item = checkpointer.restore(checkpoint / name, args=ocp.args.StandardRestore(like))
+    if "checksums" in about and checksum(item) != about["checksums"][name]:
+        raise _damaged(checkpoint, name)
+    return item
+
+
+def read_provenance(checkpoint: epath.Path, about: dict[str, Any]) -> Provenance:
+    if "seen_bytes" not in about:
+        settings = about["settings"]
+        return Provenance(
+            fingerprint=about["data"],
+            complete=not settings["train"]["init_from"],
+            unhashed=parsing.build(DataSettings, settings["data"], "data."),
+        )
+    like = {"bytes": np.empty(about["seen_bytes"], np.uint8)}
+    return Provenance.from_bytes(read_item(checkpoint, about, "seen", like)["bytes"].tobytes())
 
 
 def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
@@ -87,7 +117,7 @@ def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
 
     def read(name: str, shapes: PyTree) -> PyTree:
         on_host = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
-        return read_item(checkpoint, name, on_host)
+        return read_item(checkpoint, about, name, on_host)
 
     batch_size = about["settings"]["train"]["batch_size"]
     schedule = spec.method.adaptive_schedule(spec.network, batch_size)
@@ -98,6 +128,7 @@ def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
         weights="ema" if ema else "raw",
         step=about["step"],
         settings=about["settings"],
+        provenance=read_provenance(checkpoint, about),
     )
 
 
@@ -108,15 +139,23 @@ def _reading(checkpoint: epath.Path) -> Iterator[None]:
     except _NOT_THE_FILES:
         raise
     except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-        raise _fault(checkpoint)(
-            f"The checkpoint {checkpoint} cannot be read ({_summary(error)}). Nothing was changed. "
-            "If it is damaged, move that folder out of the run to go on from the one before it."
-        ) from error
+        raise _fault(checkpoint)(_unreadable(checkpoint, _summary(error))) from error
+
+
+def _damaged(checkpoint: epath.Path, item: str) -> UserError:
+    return UserError(_unreadable(checkpoint, f"{item}/ does not match its checksum"))
+
+
+def _unreadable(checkpoint: epath.Path, reason: str) -> str:
+    return (
+        f"The checkpoint {checkpoint} cannot be read ({reason}). Nothing was changed. "
+        "If it is damaged, move that folder out of the run to go on from the one before it."
+    )
 
 
 def _fault(path: epath.Path) -> type[Exception]:
-    """A bucket's faults often pass, and launchers retry on anything but a UserError."""
-    return OSError if paths.is_remote(path) else UserError
+    """Cloud errors are often transient, so there the launchers are told to try again."""
+    return TransientError if paths.is_remote(path) else UserError
 
 
 def _summary(error: Exception) -> str:

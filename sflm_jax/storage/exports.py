@@ -1,20 +1,24 @@
 """Exports: a folder of safetensors and JSON that needs nothing else to sample."""
 
 import json
+import re
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+import xxhash
 from etils import epath
 from flax import traverse_util
 
 from sflm_jax import paths
+from sflm_jax.data import Provenance
+from sflm_jax.data.shards import digest
 from sflm_jax.errors import UserError
-from sflm_jax.storage.spec import ModelSpec, StoredModel
+from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version
 
 DESCRIPTION = "sflm_jax.json"
-_TOKENIZER, _SCHEDULE = "tokenizer.json", "schedule.json"
-FILES = (DESCRIPTION, _TOKENIZER, _SCHEDULE, "ema.safetensors", "raw.safetensors")
+_TOKENIZER, _SCHEDULE, _SEEN = "tokenizer.json", "schedule.json", "seen.safetensors"
+FILES = (DESCRIPTION, _TOKENIZER, _SCHEDULE, _SEEN, "ema.safetensors", "raw.safetensors")
 
 _CARD = """\
 ---
@@ -31,6 +35,7 @@ tags: [jax, {spec.method_name}]
 | parameters | {parameters:,} |
 | task | {spec.codec.task}, {spec.codec.length} positions, {spec.codec.vocabulary.size:,} tokens |
 | training steps | {step:,} |
+| training data | {data} |
 
 ```python
 import sflm_jax
@@ -53,32 +58,58 @@ def write(folder: epath.Path, ema: StoredModel, raw: StoredModel) -> None:
         return same or path.name.startswith(".")
 
     if folder.exists() and not (folder.is_dir() and all(map(is_ours, folder.iterdir()))):
-        raise UserError(f"{folder} holds other files. Remove it, or choose another --output.")
+        raise UserError(f"{folder} holds other files. Choose a new or empty folder as --output.")
     for name in sorted(files, key=lambda name: name == DESCRIPTION):
         paths.write_atomically(folder / name, files[name])
 
 
 def read(folder: epath.Path, *, ema: bool) -> StoredModel:
+    def content(name: str) -> bytes:
+        found = (folder / name).read_bytes()
+        if checksums is not None and _checksum(name, found) != checksums[name]:
+            raise _damaged(folder, f"{name} does not match its checksum")
+        return found
+
     try:
         saved = json.loads((folder / DESCRIPTION).read_bytes())
+        checksums, claimed = saved.get("checksums"), saved.pop("checksum", None)
+        is_intact = (checksums is None and claimed is None) or claimed == digest(saved)
+        check_version(saved["format_version"])
         if "tokenizer" in saved["codec"]:
-            saved["codec"]["tokenizer"] = (folder / _TOKENIZER).read_bytes().decode()
-        spec, step, sample = ModelSpec.from_dict(saved), saved["step"], saved["sample"]
-        learned = json.loads((folder / _SCHEDULE).read_bytes())["learned_alpha"]
-        weights = folder / f"{'ema' if ema else 'raw'}.safetensors"
-        arrays = safetensors.numpy.load(weights.read_bytes())
+            saved["codec"]["tokenizer"] = content(_TOKENIZER).decode()
+        learned = json.loads(content(_SCHEDULE))["learned_alpha"]
+        arrays = safetensors.numpy.load(content(f"{'ema' if ema else 'raw'}.safetensors"))
+        stored = StoredModel(
+            spec=ModelSpec.from_dict(saved),
+            params=traverse_util.unflatten_dict(arrays, "."),
+            learned=None if learned is None else jnp.array(learned),
+            weights="ema" if ema else "raw",
+            step=saved["step"],
+            settings={"sample": saved["sample"]},
+            provenance=(
+                Provenance.from_bytes(content(_SEEN))
+                if _SEEN in (checksums or {})
+                else Provenance()
+            ),
+        )
     except UserError:
         raise
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise UserError(f"The export {folder} is damaged or incomplete: {error!r}.") from error
-    return StoredModel(
-        spec=spec,
-        params=traverse_util.unflatten_dict(arrays, "."),
-        learned=None if learned is None else jnp.array(learned),
-        weights="ema" if ema else "raw",
-        step=step,
-        settings={"sample": sample},
-    )
+        if paths.is_remote(folder) and isinstance(error, OSError):
+            raise
+        raise _damaged(folder, repr(error)) from error
+    if not is_intact:  # Checked last, since a setting that does not fit says more.
+        raise _damaged(folder, f"{DESCRIPTION} does not match its checksum")
+    return stored
+
+
+def _damaged(folder: epath.Path, reason: str) -> UserError:
+    return UserError(f"The export {folder} is damaged or incomplete: {reason}. Get a new copy.")
+
+
+def _checksum(name: str, content: bytes) -> str:
+    # Git may rewrite the line ends of a text file.
+    return xxhash.xxh3_64_hexdigest(content.replace(b"\r", b"") if ".json" in name else content)
 
 
 def _files(ema: StoredModel, raw: StoredModel) -> dict[str, bytes]:
@@ -92,13 +123,17 @@ def _files(ema: StoredModel, raw: StoredModel) -> dict[str, bytes]:
     if "tokenizer" in saved["codec"]:
         files[_TOKENIZER] = saved["codec"]["tokenizer"].encode()
         saved["codec"]["tokenizer"] = _TOKENIZER
-    files[DESCRIPTION] = json.dumps(saved, indent=2).encode()
     learned = None if ema.learned is None else np.asarray(ema.learned).tolist()
     files[_SCHEDULE] = json.dumps({"learned_alpha": learned}).encode()
+    if ema.provenance.seen:
+        files[_SEEN] = ema.provenance.to_bytes()
+    saved["checksums"] = {name: _checksum(name, content) for name, content in files.items()}
+    files[DESCRIPTION] = json.dumps(saved | {"checksum": digest(saved)}, indent=2).encode()
     files["README.md"] = _CARD.format(
         spec=spec,
         model=spec.model,
         step=ema.step,
+        data=re.sub(r"([^\w\s])", r"\\\1", ema.provenance.name or "not recorded"),  # No markup.
         parameters=spec.network.size(),
         call="lm.solve([puzzle])" if spec.codec.task == "sudoku" else 'lm.generate(["The"]).text',
     ).encode()

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from sflm_jax import parsing, schedules
-from sflm_jax.data import Codec, codec_from_dict
+from sflm_jax.data import Codec, Provenance, codec_from_dict
 from sflm_jax.errors import UserError
 from sflm_jax.methods import Method, method_class
 from sflm_jax.nets import BACKBONES, ModelSettings, Network, Params
 
 FORMAT_VERSION = 1
-"""Of checkpoints and exports. Raise it, and migrate in `from_dict`, when their content changes."""
+"""Of checkpoints and exports. Raise it, and migrate in `from_dict`, when a part changes meaning."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class ModelSpec:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        check_version(saved)
+        check_version(saved["format_version"])
         name = saved["method"]["name"]
         return cls(
             method_name=name,
@@ -51,8 +51,8 @@ class ModelSpec:
         )
 
 
-def check_version(saved: dict[str, Any]) -> None:
-    if (version := saved["format_version"]) != FORMAT_VERSION:
+def check_version(version: int) -> None:
+    if version != FORMAT_VERSION:
         raise UserError(
             f"This model has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade sflm-jax."
@@ -84,6 +84,7 @@ class StoredModel:
     weights: Literal["ema", "raw"]
     step: int
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of its run, where known.
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
     def __post_init__(self) -> None:
         # A model that lacks some of its weights would still sample, and give nonsense.

@@ -34,7 +34,10 @@ def source_model(settings: Settings, codec: data.Codec) -> storage.StoredModel |
     elif params.pop("carry", None) is not None:
         _log.warning("%s has self-conditioning, which this run leaves out.", path)
     learned = source.learned if _levels(source.spec) == _levels(spec) else None
-    return dataclasses.replace(source, spec=spec, params=params, learned=learned)
+    provenance = source.provenance.recovered(source.spec.codec, settings.data.cache_dir)
+    return dataclasses.replace(
+        source, spec=spec, params=params, learned=learned, provenance=provenance
+    )
 
 
 def _levels(spec: storage.ModelSpec) -> dict[str, object]:

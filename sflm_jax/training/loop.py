@@ -14,7 +14,8 @@ from tqdm.auto import tqdm
 
 from sflm_jax import data, devices, sharding
 from sflm_jax.errors import Interrupted, UserError
-from sflm_jax.evaluation.evaluator import Evaluator, save_result
+from sflm_jax.evaluation.evaluator import Evaluator
+from sflm_jax.evaluation.scored import save_result
 from sflm_jax.evaluation.tasks import summary
 from sflm_jax.model import LanguageModel
 from sflm_jax.storage import StoredModel, checkpoints
@@ -22,6 +23,7 @@ from sflm_jax.training import tracker
 from sflm_jax.training import workdir as folder
 from sflm_jax.training.interrupts import StopRequest
 from sflm_jax.training.logs import Logs, Window
+from sflm_jax.training.optimizer import Rewarm, learning_rate, updates_made
 from sflm_jax.training.plan import compile_step
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.step import StepMetrics, TrainState
@@ -35,14 +37,23 @@ class Run:
     """One training job. Nothing is written until `train` is called."""
 
     def __init__(
-        self, settings: Settings, workdir: epath.Path, prepared: data.PreparedData
+        self,
+        settings: Settings,
+        workdir: epath.Path,
+        prepared: data.PreparedData,
+        earlier: data.Provenance,
+        rewarm: Rewarm | None = None,
     ) -> None:
-        self.settings, self.workdir, self.data = settings, workdir, prepared
-        self.spec = settings.spec(prepared.codec)
-        options = settings.sample.options()
-        self.evaluator = Evaluator(settings.eval, options, prepared.codec, prepared.validation)
+        """`earlier` says what the weights that it starts from were trained on."""
+        self.settings, self.workdir, self.data, self._rewarm = settings, workdir, prepared, rewarm
+        self.spec, self.provenance = settings.spec(prepared.codec), earlier.after(prepared)
+        self.held_out = data.held_out(prepared, self.provenance)
+        self.evaluator = Evaluator(
+            settings.eval, settings.sample.options(), prepared.codec, self.provenance, self.held_out
+        )
         devices.wait_for_hosts()
-        self.plan, self._step = compile_step(settings, self.spec, devices.memory())
+        self.plan, self._step = compile_step(settings, self.spec, devices.memory(), rewarm)
+        self.metrics: dict[str, Any] | None = None  # Of the latest evaluation by this job.
         self.done, self._window, self._skipped_in_a_row = 0, Window(), 0
         self._logs: Logs | None = None  # Only the leading host has them.
         self._unlogged = False  # Whether the window holds the steps of a line not yet written.
@@ -56,7 +67,7 @@ class Run:
     def resume(self, checkpoint: epath.Path, about: dict[str, Any]) -> None:
         like = self.plan.abstract_state()
         parts = {
-            name: checkpoints.read_item(checkpoint, name, part)
+            name: checkpoints.read_item(checkpoint, about, name, part)
             for name, part in _parts(like).items()
         }
         self.done, self._window = about["step"], Window(**about["window"])
@@ -74,6 +85,7 @@ class Run:
             weights="ema" if ema else "raw",
             step=self.done,
             settings=self.settings.to_dict(),
+            provenance=self.provenance,
         )
         return LanguageModel(stored, self.plan.mesh)
 
@@ -91,7 +103,7 @@ class Run:
                     tracked = stack.enter_context(tracker.open_run(*about, resumed=self.done > 0))
                 self._logs = stack.enter_context(Logs(self.workdir, self.done, tracked))
             self._checkpoints = stack.enter_context(
-                checkpoints.Checkpoints(self.workdir, train.keep_checkpoints)
+                checkpoints.Checkpoints(self.workdir, train.keep_checkpoints, self.provenance)
             )
             self._bar = stack.enter_context(
                 tqdm(total=train.steps, initial=self.done, unit="step", **_bar_options(leader))
@@ -109,6 +121,8 @@ class Run:
                 with devices.profiling(self.workdir):
                     self._steps(until=min(self.done + _PROFILED, train.steps))
             self._steps(until=train.steps)
+            if self.metrics is None:  # It was finished, perhaps under other sampling settings.
+                self._evaluate()
 
     def _steps(self, until: int) -> None:
         train, mesh, seed = self.settings.train, self.plan.mesh, np.uint32(self.settings.seed)
@@ -178,6 +192,7 @@ class Run:
             "data": self.data.fingerprint,
             "window": dataclasses.asdict(self._window),
             "ends_window": ends_window,
+            "rewarm": self._rewarm and list(self._rewarm),
         }
         if self._logs:
             self._logs.flush()
@@ -185,21 +200,28 @@ class Run:
 
     def _report(self) -> None:
         metrics = self._window.means(self._tokens_per_step)
+        rate = learning_rate(self.settings.optimizer, self.settings.train.steps, self._rewarm)
+        metrics["learning_rate"] = float(rate(updates_made(self.state.optimizer) - 1))
         if self._evaluates():
-            # Several hosts can stop only together, which is between steps.
-            alone = jax.process_count() == 1
-            with self._stop.at_once(self.done) if alone else contextlib.nullcontext():
-                lm = self.model()
-                result = self.evaluator(lm)
-            metrics |= result.metrics
-            if self._logs:
-                save_result(self.workdir / "eval", result, lm, self.settings.to_dict())
-                if self.done < self.settings.train.steps:
-                    self._bar.write(f"Step {self.done}: {summary(metrics)}")
+            metrics |= self._evaluate()
+            if self._logs and self.done < self.settings.train.steps:
+                self._bar.write(f"Step {self.done}: {summary(metrics)}")
             self._clock = time.perf_counter()
         if self._logs:
             self._logs.write(self.done, metrics)
         self._window = Window()
+
+    def _evaluate(self) -> dict[str, Any]:
+        # Several hosts can stop only together, which is between steps.
+        alone = jax.process_count() == 1
+        with self._stop.at_once(self.done) if alone else contextlib.nullcontext():
+            lm = self.model()
+            result = self.evaluator(lm)
+        if self._logs:
+            scored, settings = self.evaluator.scored, self.settings.to_dict()
+            save_result(self.workdir / "eval", result, scored, lm, settings)
+        self.metrics = result.metrics
+        return result.metrics
 
     def _set_schedule(self, schedule: Any) -> None:
         placed = sharding.put_weights(schedule, self.plan.mesh)

@@ -1,7 +1,8 @@
 """The optimiser and its learning rate. The defaults are the paper's."""
 
 import dataclasses
-from typing import Any, Literal
+import math
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +26,48 @@ class OptimizerSettings:
     ema_decay: BelowOne = 0.9999
 
 
-def learning_rate(settings: OptimizerSettings, steps: int) -> optax.Schedule:
+class Rewarm(NamedTuple):
+    """A second warm-up, for a run that was made longer after its rate had begun to fall."""
+
+    start: int
+    steps: int
+    first_rate: float
+
+
+def learning_rate(
+    settings: OptimizerSettings, steps: int, rewarm: Rewarm | None = None
+) -> optax.Schedule:
     def rate(step: Any) -> Array:
         rising = step / settings.warmup_steps if settings.warmup_steps else 1
         falling = (steps - step) / (settings.decay_share * steps) if settings.decay_share else 1
-        return settings.learning_rate * jnp.clip(jnp.minimum(rising, falling), 0, 1)
+        share = jnp.minimum(rising, falling)
+        if rewarm:
+            first = rewarm.first_rate / settings.learning_rate
+            share = jnp.minimum(share, first + (step - rewarm.start) / rewarm.steps)
+        return settings.learning_rate * jnp.clip(share, 0, 1)
 
     return rate
 
 
-def make_optimizer(settings: OptimizerSettings, steps: int) -> optax.GradientTransformation:
-    rate, decay = learning_rate(settings, steps), settings.weight_decay
+def rewarm_at(
+    step: int, settings: OptimizerSettings, steps: tuple[int, int], earlier: Rewarm | None
+) -> Rewarm | None:
+    """What keeps the rate from jumping up when the run's length changes from one to the other."""
+    before, after = (float(learning_rate(settings, n, earlier)(step)) for n in steps)
+    if after <= before:
+        return earlier
+    return Rewarm(step, settings.warmup_steps or math.ceil((steps[1] - step) / 10), before)
+
+
+def updates_made(state: optax.OptState) -> int:
+    """The schedule's own count of steps, which leaves out the skipped ones."""
+    return int(optax.tree.get_all_with_path(state, "count")[0][1])
+
+
+def make_optimizer(
+    settings: OptimizerSettings, steps: int, rewarm: Rewarm | None = None
+) -> optax.GradientTransformation:
+    rate, decay = learning_rate(settings, steps, rewarm), settings.weight_decay
     if settings.name == "adamw":
         update = optax.adamw(rate, settings.beta1, settings.beta2, weight_decay=decay)
     else:

@@ -13,7 +13,7 @@ from sflm_jax.errors import UserError
 from sflm_jax.nets import Network
 from sflm_jax.nets.kernels import fused_kernel
 from sflm_jax.storage import ModelSpec
-from sflm_jax.training.optimizer import make_optimizer
+from sflm_jax.training.optimizer import Rewarm, make_optimizer
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.step import Trainer, TrainState
 from sflm_jax.vocab.tiles import default_tile_size
@@ -104,7 +104,9 @@ def step_flops(settings: Settings, network: Network) -> int:
     return each * network.length * settings.train.batch_size + muon
 
 
-def candidates(settings: Settings, spec: ModelSpec, memory: int) -> Iterator[Plan]:
+def candidates(
+    settings: Settings, spec: ModelSpec, memory: int, rewarm: Rewarm | None = None
+) -> Iterator[Plan]:
     """The plans that may fit, fastest first. All give the same result, up to rounding."""
     train, network = settings.train, spec.network
     mesh = sharding.make_mesh(settings.mesh, _STATE_BYTES * network.size() / memory)
@@ -129,7 +131,7 @@ def candidates(settings: Settings, spec: ModelSpec, memory: int) -> Iterator[Pla
         trainer = Trainer(
             method=spec.method,
             network=network.clone(remat=remat, unroll=unroll and not remat),
-            optimizer=make_optimizer(settings.optimizer, train.steps),
+            optimizer=make_optimizer(settings.optimizer, train.steps, rewarm),
             ema_decay=settings.optimizer.ema_decay,
             batch_size=train.batch_size,
             micro_batches=each // size,
@@ -141,10 +143,10 @@ def candidates(settings: Settings, spec: ModelSpec, memory: int) -> Iterator[Pla
 
 
 def compile_step(
-    settings: Settings, spec: ModelSpec, memory: int
+    settings: Settings, spec: ModelSpec, memory: int, rewarm: Rewarm | None = None
 ) -> tuple[Plan, jax.stages.Compiled]:
     """The first plan whose compiled step fits."""
-    for plan in candidates(settings, spec, memory):
+    for plan in candidates(settings, spec, memory, rewarm):
         one_cpu = plan.mesh.size == 1 and not devices.on_accelerator()
         try:
             step = plan.trace_step().lower().compile(_FRUGAL if one_cpu else None)

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from sflm_jax import parsing
-from sflm_jax.data import Codec, DataSettings
+from sflm_jax import parsing, paths
+from sflm_jax.data import Codec, DataSettings, NotData
 from sflm_jax.evaluation.evaluator import EvalSettings
 from sflm_jax.fields import Positive, Seed
 from sflm_jax.methods import METHODS, Method, method_class
@@ -78,6 +78,11 @@ class Settings(_Common):
         values = dataclasses.asdict(self)
         name = values.pop("method_name")
         return values | {"method": {"name": name, name: values["method"]}}
+
+    def not_data(self, workdir: paths.PathLike | None) -> NotData:
+        folders = (workdir, self.eval.judge, self.train.init_from)
+        gsm8k = self.eval.gsm8k if self.data.task == "pairs" else None
+        return NotData(folders=list(filter(None, folders)), evaluated=[gsm8k] if gsm8k else [])
 
     def spec(self, codec: Codec) -> ModelSpec:
         return ModelSpec(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import math
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,10 +13,10 @@ import filelock
 from etils import epath
 
 from sflm_jax import devices, parsing, paths
-from sflm_jax.data import PreparedData, codec_from_dict
+from sflm_jax.data import PreparedData, codec_from_dict, find_prepared, prepare
 from sflm_jax.errors import UserError
 from sflm_jax.storage import exports
-from sflm_jax.storage.spec import check_version, same_tokens
+from sflm_jax.storage.spec import same_tokens
 from sflm_jax.training.settings import Settings
 
 SETTINGS = "run.json"
@@ -98,7 +99,6 @@ def save_settings(workdir: epath.Path, settings: Settings) -> None:
 
 def check_settings(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> None:
     """Refuses settings that would turn the checkpoint's run into a different one."""
-    check_version(about["spec"])
     _refuse_changes(workdir, about["settings"], settings, _ADJUSTABLE)
     if settings.train.steps < about["step"]:
         raise UserError(
@@ -115,25 +115,38 @@ def check_restart(workdir: epath.Path, settings: Settings) -> None:
         _refuse_changes(workdir, saved, settings, free)
 
 
-def keeping_as_many(about: dict[str, Any], settings: Settings) -> Settings:
+def keeping_as_many(workdir: epath.Path, settings: Settings) -> Settings:
     """So that a flag forgotten on resuming does not delete checkpoints that were to be kept."""
-    counts = (about["settings"]["train"]["keep_checkpoints"], settings.train.keep_checkpoints)
+    saved = saved_settings(workdir) or settings.to_dict()
+    counts = (saved["train"]["keep_checkpoints"], settings.train.keep_checkpoints)
     train = dataclasses.replace(
         settings.train, keep_checkpoints=max(counts, key=lambda n: n or math.inf)
     )
     return dataclasses.replace(settings, train=train)
 
 
-def check_data(
-    workdir: epath.Path, about: dict[str, Any], settings: Settings, prepared: PreparedData
-) -> None:
+def resumed_data(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> PreparedData:
     """Refuses other examples or another tokenizer, but not the same files in another place."""
     codec = codec_from_dict(about["spec"]["codec"])
-    if prepared.fingerprint != about["data"] or not same_tokens(codec, prepared.codec):
-        changes = [
-            change for change in _changes(about["settings"], settings) if change.startswith("data.")
-        ]
-        raise _another_run(workdir, f"other data: {', '.join(changes) or 'the files have changed'}")
+    changes = [c for c in _changes(about["settings"], settings) if c.startswith("data.")]
+    try:
+        prepared = prepare(settings.data, settings.not_data(workdir))
+        if prepared.fingerprint == about["data"] and same_tokens(codec, prepared.codec):
+            return prepared
+        reason = ", ".join(changes) or "the files have changed"
+        raise _another_run(workdir, f"other data: {reason}")
+    except UserError:
+        changed = any(not change.startswith("data.cache_dir") for change in changes)
+        own = None if changed else find_prepared(settings.data, codec, about["data"])
+        if own is None or not own.by_older_reader:
+            raise
+    logging.getLogger(__name__).warning(
+        "%s no longer gives this run's examples. The run keeps those that an earlier release "
+        "prepared in %s; do not delete them.",
+        settings.data.path,
+        own.directory,
+    )
+    return own
 
 
 def _refuse_changes(

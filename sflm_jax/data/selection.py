@@ -1,0 +1,97 @@
+"""Chooses which of a path's files are trained on: no test files, and no file twice."""
+
+import collections
+import dataclasses
+import functools
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+import xxhash
+
+from sflm_jax.data.formats import Fragment, Record, Source
+from sflm_jax.data.sources import find_sources
+from sflm_jax.errors import UserError
+from sflm_jax.paths import PathLike
+
+_log = logging.getLogger(__name__)
+
+_SPLIT_NAMES = re.compile(
+    r"(?<![a-z])(?:tests?|testing|valid|validation|val|dev|eval|evaluation|h[eo]ld.?out)"
+    r"(?:set|data)?(?![a-z])"
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NotData:
+    """What a run uses for other ends, and so must not train on."""
+
+    folders: Sequence[PathLike] = ()
+    evaluated: Sequence[str] = ()  # Paths as `data.path` takes them.
+
+
+def training_sources(path: str, not_data: NotData) -> list[Source]:
+    evaluated = {source.identity for name in not_data.evaluated for source in find_sources(name)}
+    named = _split_names(os.path.expanduser(path))  # A split that is asked for is wanted.
+    kept, reserved = [], []
+    for source in find_sources(path, not_data.folders):
+        if source.identity in evaluated or _split_names(source.name) - named:
+            reserved.append(source.name)
+        else:
+            kept.append(source)
+    if not kept:
+        raise UserError(
+            f"{path} holds only test data, such as {reserved[0]}, which is named as a test or "
+            "validation split or by eval.gsm8k. Name a training file in data.path."
+        )
+    if reserved:
+        _log.warning("Not training on %d test file(s): %s", len(reserved), ", ".join(reserved[:5]))
+    return _once_each(kept)
+
+
+def _split_names(name: str) -> collections.Counter[str]:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return collections.Counter(_SPLIT_NAMES.findall(words))
+
+
+def _once_each(sources: list[Source]) -> list[Source]:
+    """A source with the same records as an earlier one gives none. Read them in order.
+
+    Only sources that start with the same record are compared in full.
+    """
+    # By a hash of the first record: the first source that starts with it.
+    first_by_opening: dict[int, int] = {}
+    first_by_content: dict[int, int] = {}
+    checked = 0
+
+    @functools.cache
+    def original(index: int, columns: tuple[str, ...]) -> int:
+        content = xxhash.xxh3_128()
+        for record in sources[index].read(columns):
+            content.update("\0".join(record).encode() + b"\xff" * (type(record[0]) is not Fragment))
+        return first_by_content.setdefault(content.intdigest(), index)
+
+    def is_copy(index: int, columns: tuple[str, ...]) -> bool:
+        opening = next(sources[index].read(columns), None)
+        first = first_by_opening.setdefault(hash(opening), index)
+        if opening is None or first == index:
+            return False
+        original(first, columns)
+        return original(index, columns) != index
+
+    def read(index: int, columns: Sequence[str]) -> Iterator[Record]:
+        nonlocal checked
+        for earlier in range(checked, index):  # Read before preparation was interrupted.
+            is_copy(earlier, tuple(columns))
+        checked = index + 1
+        if len(sources) > 1 and is_copy(index, tuple(columns)):
+            first = sources[original(index, tuple(columns))]
+            _log.warning("Leaving out %s, a copy of %s.", sources[index].name, first.name)
+            return iter(())
+        return sources[index].read(columns)
+
+    return [
+        dataclasses.replace(source, read=functools.partial(read, index))
+        for index, source in enumerate(sources)
+    ]

@@ -1,0 +1,43 @@
+"""Checksums of arrays that do not depend on how the arrays are stored or sharded."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from sflm_jax import devices
+from sflm_jax.data.shards import digest
+
+
+def checksum(tree: PyTree) -> str:
+    """Of a tree's arrays. With several hosts, all of them must call it.
+
+    Stored files hold these values, so the result must never change.
+    """
+    arrays = jax.tree.leaves(tree)
+    on_devices = all(isinstance(getattr(x, "sharding", None), NamedSharding) for x in arrays)
+    if arrays and on_devices and (devices.on_accelerator() or jax.process_count() > 1):
+        replicated = NamedSharding(arrays[0].sharding.mesh, PartitionSpec())
+        sums = jax.device_get(jax.jit(_sums, out_shardings=replicated)(arrays))
+    else:
+        sums = _sums(list(map(np.asarray, arrays)))
+    hashes = [
+        [x.dtype.name, x.shape, *(xxhash.xxh3_64_hexdigest(s.tobytes()) for s in both)]
+        for x, both in zip(arrays, sums, strict=True)
+    ]
+    return digest(sorted(hashes))  # Sorted, since Optax may reorder the fields of its state.
+
+
+def _sums(arrays: list[Any]) -> list[tuple[Any, Any]]:
+    """Each array's row sums and column sums, with its bits read as integers.
+
+    Damage shows unless it cancels in every row and every column that it touches. Unlike a CRC,
+    sums can be taken on the devices that hold the shards.
+    """
+    words = [x.view(f"uint{8 * x.dtype.itemsize}").reshape(x.shape or 1) for x in arrays]
+    return [
+        (x.sum(-1, dtype=x.dtype), x.sum(tuple(range(x.ndim - 1)), dtype=x.dtype)) for x in words
+    ]
