@@ -1,5 +1,6 @@
 """What a model was trained on, and which examples are therefore held out from it."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -43,14 +44,16 @@ class Provenance:
         )
 
     def recovered(self, codec: Codec, cache_dir: str | None) -> Self:
-        """With the hashes that its file lacks, if the data can still be had."""
+        """With the hashes that its file lacks, if the data can be had without a download."""
         if self.unhashed is None:
             return self
         settings = dataclasses.replace(self.unhashed, cache_dir=cache_dir)
-        try:
-            return self.after(self.own_data(settings, codec, NotData()))
-        except UserError:
-            return dataclasses.replace(self, complete=False, unhashed=None)
+        with contextlib.suppress(UserError):
+            if not is_remote(settings.path or ""):
+                return self.after(self.own_data(settings, codec, NotData()))
+            if found := find_prepared(settings, codec, self.fingerprint or ""):
+                return self.after(found)
+        return dataclasses.replace(self, complete=False, unhashed=None)
 
     def own_data(self, settings: DataSettings, codec: Codec, not_data: NotData) -> PreparedData:
         """The data of the model's run: from the cache, or else from its files if unchanged."""
