@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support import reference
 
-from sflm_jax import UserError, config, data, sphere
-from sflm_jax.tokens import Vocabulary
+from sflm_jax import UserError, config, data, methods, sampling, schedules, sphere, vocab
+from sflm_jax.tokens import FREE, Vocabulary
 
 FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]
 KEYS = jax.random.split(jax.random.key(0), 400)
@@ -101,6 +101,59 @@ def test_loss_and_gradients_are_finite_at_both_ends_and_with_nothing_to_predict(
     (total, by_position), grads = jax.jit(jax.value_and_grad(loss, has_aux=True))(lm.net.params)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((total, grads)))
     np.testing.assert_array_equal(by_position[2:], 0)
+
+
+SCHEDULES = {
+    "cosine": lambda learned, t: jnp.sin(jnp.pi / 2 * t) ** 2,
+    "square": lambda learned, t: t**2,
+    "learned": schedules.interpolate,
+}
+
+
+def rescheduled(name, schedule):
+    class Rescheduled(methods.METHODS[name]):
+        def alpha(self, network, learned, t):
+            return SCHEDULES[schedule](learned, t)
+
+    return Rescheduled()
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"), [("mdlm", "learned"), ("duo", "cosine"), ("candi", "square")]
+)
+def test_a_model_that_guesses_evenly_has_the_bound_log_v_under_any_schedule(name, schedule):
+    net, count = reference(name)[0].net, 4000
+    even = vocab.Head(0 * net.head.kernel, jnp.where(jnp.arange(len(net.table)) < 12, 0.0, -1e30))
+    method, tokens = rescheduled(name, schedule), jnp.full((count, 4), 5)
+    keys, strata = jax.random.split(KEYS[0], count), (jnp.arange(count), count)
+    loss, _ = jax.jit(method.example_losses)(
+        dataclasses.replace(net, head=even),
+        np.float32(schedules.GRID**3),
+        keys,
+        strata,
+        tokens,
+        tokens > 0,
+    )
+    hidden = 12 / 13 if name == "candi" else 1  # A redrawn position may come out as itself.
+    assert loss.by_position.mean() == pytest.approx(hidden * np.log(12), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["mdlm", "candi"])
+def test_sampling_reveals_a_share_alpha_under_another_schedule(name):
+    net, method = reference(name)[0].net, rescheduled(name, "square")
+    template = jnp.full((400, 24), FREE)
+    path = sampling.integrate(method, net, None, template, KEYS, vocab.Decoding(), 4)
+    assert (method.decided(net, path.before_last) != FREE).mean() == pytest.approx(
+        0.75**2, abs=0.02
+    )
+
+
+def test_the_network_stays_finite_where_a_schedule_starts_at_zero():
+    lm, theirs = reference("duo")
+    loss = jax.jit(lm.method.loss)(
+        lm.net, theirs["noisy"], theirs["tokens"], theirs["loss_mask"] > 0, jnp.zeros(4)
+    )
+    assert np.isfinite(loss.total)
 
 
 @pytest.mark.parametrize("name", ["bos", "stop", "pad"])

@@ -186,7 +186,7 @@ def test_duos_closed_form_equals_the_float64_sum_at_a_full_vocabulary(alpha):
     b = size * alpha * softmax(np.float64(logits), -1) + 1 - alpha
     a_i, b_i = (x[np.arange(3), noisy][:, None] for x in (a, b))
     terms = (size / b_i - size / a_i)[:, 0] + (a / a_i * np.log(b_i * a / (b * a_i))).sum(-1)
-    ours = evidence_bound(logits, clean, noisy, jnp.full(3, alpha))
+    ours = evidence_bound(logits, clean, noisy, jnp.full(3, alpha), jnp.full(3, 0.999))
     np.testing.assert_allclose(ours, 0.999 / (size * alpha) * terms, rtol=1e-4, atol=1e-4)
 
 

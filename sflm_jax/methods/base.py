@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -59,7 +60,7 @@ class Method:
 
     def denoise(self, net: Net, noisy: Noisy, alpha: Alpha) -> Vectors:
         """The hidden states for a noisy input."""
-        return net(net.table[noisy], -jnp.log(alpha))
+        return net(net.table[noisy], noise_level(alpha))
 
     def encode(self, net: Net, noisy: Array, alpha: Alpha) -> Noisy:
         """Turns a noisy input, as the method's paper writes it, into the state kept here."""
@@ -81,6 +82,16 @@ class Method:
 
     def alpha(self, network: Network, learned: schedules.Table | None, t: Array) -> Array:
         return schedules.Fixed()(t)
+
+    def slope(self, net: Net, alpha: Alpha) -> Alpha:
+        """d alpha / dt where the schedule reaches `alpha`. Evidence bounds are weighted by it."""
+
+        def schedule(t: Array) -> Array:
+            return self.alpha(net.network, net.schedule_table, t)
+
+        grid = jnp.linspace(0, 1, 2**13 + 1)
+        t = jnp.interp(alpha, schedule(grid), grid)
+        return jax.jvp(schedule, (t,), (jnp.ones_like(t),))[1]
 
     def training_time(self, quantile: Array) -> Array:
         """Maps uniform numbers in [0, 1) to times."""
@@ -112,6 +123,7 @@ class Method:
         mask: Mask,
     ) -> tuple[vocab.Loss, Alpha]:
         """Corrupts and scores a batch. With strata (i, n), a time lies in the i-th of n slices."""
+        net = dataclasses.replace(net, schedule_table=learned)
         time_keys, noise_keys = randomness.split(keys)
         quantile = (strata[0] + randomness.uniform(time_keys)) / strata[1]
         alpha = self.alpha(net.network, learned, self.training_time(quantile))
@@ -155,6 +167,11 @@ class Method:
         """A token from the model's prediction at each active position."""
         keys = randomness.position_keys(keys, active.shape[1])
         return vocab.map_logits(vocab.pick, net.head, hidden, active, keys, shared=(step.decoding,))
+
+
+def noise_level(share: Alpha) -> Alpha:
+    """The network's time input, -log(share). It stays finite where a schedule reaches 0."""
+    return -jnp.log(jnp.maximum(share, 1e-6))
 
 
 def with_mask_row(vocabulary: Vocabulary) -> Wiring:

@@ -11,11 +11,15 @@ from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
 from sflm_jax import randomness, sphere, vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, noise_level
 from sflm_jax.methods.mdlm import masked_loss
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
+
+# The authors' sampler has 0.1% more noise than training, and reveals 0.1% faster than its grid
+# implies. Both are kept under any schedule, so that the samples are theirs.
+_EXCESS = 1 / 0.999
 
 
 class Hybrid(NamedTuple):
@@ -33,7 +37,7 @@ def noise_scale(size: int, level: Array) -> Array:
 
 
 def _sampling_scale(net: Net, alpha: Alpha) -> Array:
-    return noise_scale(net.vocabulary.size, (1 - alpha) / 0.999)
+    return noise_scale(net.vocabulary.size, _EXCESS * (1 - alpha))
 
 
 def _embed(net: Net, tokens: Tokens | int) -> Array:
@@ -66,7 +70,7 @@ class CANDI(Method):
         cloud = noisy.cloud / jnp.sqrt(1 + noisy.scale**2)[:, None, None]
         hidden = 0.5 * _embed(net, -1) + 0.5 * cloud
         inputs = jnp.where(noisy.revealed[..., None], _embed(net, noisy.tokens), hidden)
-        return net(inputs, -jnp.log(alpha))
+        return net(inputs, noise_level(alpha))
 
     def logits(self, net: Net, noisy: Array, alpha: Alpha) -> Float[Array, "b l v"]:
         return super().logits(net, noisy, alpha)[..., :-1]
@@ -86,7 +90,8 @@ class CANDI(Method):
 
     def loss(self, net: Net, noisy: Hybrid, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         hidden = self.denoise(net, noisy, alpha)
-        return masked_loss(net.head, hidden, tokens, mask & ~noisy.revealed, alpha)
+        masked = mask & ~noisy.revealed
+        return masked_loss(net.head, hidden, tokens, masked, alpha, self.slope(net, alpha))
 
     def start(self, net: Net, step: Step) -> Hybrid:
         scale = _sampling_scale(net, step.alpha)
@@ -108,7 +113,7 @@ class CANDI(Method):
         hidden = self.denoise(net, noisy._replace(scale=next_scale), step.alpha)
         drawn = self.draw(net, hidden, ~noisy.revealed, token_keys, step)
         pull = ((scale - next_scale) / next_scale**2)[:, None, None]
-        chance = (1 - 1e-5) / step.calls * 0.999 / (1 - step.alpha)
+        chance = _EXCESS * (step.next_alpha - step.alpha) / (1 - step.alpha)
         return Hybrid(
             jnp.where(noisy.revealed, noisy.tokens, drawn),
             noisy.revealed | (randomness.uniform(reveal_keys, drawn.shape[1]) < chance[:, None]),

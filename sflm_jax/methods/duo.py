@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
 from sflm_jax import randomness, vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, noise_level
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE
@@ -19,6 +19,7 @@ def evidence_bound(
     clean: Int[Array, " n"],
     noisy: Int[Array, " n"],
     alpha: Float[Array, " n"],
+    slope: Float[Array, " n"],
 ) -> Float[Array, " n"]:
     """alpha' / (K alpha) [K / b_i - K / a_i + sum_j (a_j / a_i) ln(b_i a_j / (b_j a_i))].
 
@@ -26,7 +27,7 @@ def evidence_bound(
     are divided by 1 - alpha here, so that log1p keeps the digits that float32 would lose.
     """
     size, same = logits.shape[-1], clean == noisy
-    noise = jnp.maximum(1 - alpha, 1e-6)
+    alpha, noise = jnp.maximum(alpha, 1e-6), jnp.maximum(1 - alpha, 1e-6)
     odds = size * alpha / noise
     log_total = jax.nn.logsumexp(logits, -1, keepdims=True)
     p_noisy, p_clean = jnp.exp(
@@ -44,7 +45,7 @@ def evidence_bound(
     reciprocals = (
         size * odds * (same - p_noisy) / (noise * (1 + odds * p_noisy) * (1 + odds * same))
     )
-    return 0.999 / (size * alpha) * (reciprocals + log_ratios)
+    return slope / (size * alpha) * (reciprocals + log_ratios)
 
 
 def _predict(
@@ -67,7 +68,7 @@ class Duo(Method):
     def denoise(self, net: Net, noisy: Tokens, alpha: Alpha) -> Vectors:
         size, width = net.table.shape
         mark = (noisy >= size)[..., None] * (-1) ** jnp.arange(width) / width**0.5
-        return net(net.table[noisy % size] + mark, -jnp.log(alpha))
+        return net(net.table[noisy % size] + mark, noise_level(alpha))
 
     def clamp(self, net: Net, noisy: Tokens, template: Tokens) -> Tokens:
         return jnp.where(template == FREE, noisy, template + self.mark_prompt * len(net.table))
@@ -80,9 +81,9 @@ class Duo(Method):
 
     def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         hidden = self.denoise(net, noisy, alpha)
-        alphas = jnp.broadcast_to(alpha[:, None], tokens.shape)
+        levels = (jnp.broadcast_to(x[:, None], mask.shape) for x in (alpha, self.slope(net, alpha)))
         ids = noisy % len(net.table)
-        return vocab.sum_losses(evidence_bound, net.head, hidden, mask, tokens, ids, alphas)
+        return vocab.sum_losses(evidence_bound, net.head, hidden, mask, tokens, ids, *levels)
 
     def start(self, net: Net, step: Step) -> Tokens:
         return self._random_tokens(net, step.keys, step.template)

@@ -13,10 +13,10 @@ from sflm_jax.tokens import FREE, Vocabulary
 
 
 def masked_loss(
-    head: vocab.Head, hidden: Vectors, tokens: Tokens, masked: Mask, alpha: Alpha
+    head: vocab.Head, hidden: Vectors, tokens: Tokens, masked: Mask, alpha: Alpha, slope: Alpha
 ) -> vocab.Loss:
     """The evidence bound of masking: -log p(x) alpha' / (1 - alpha) at the masked positions."""
-    weights = masked * (0.999 / jnp.maximum(1 - alpha, 1e-6))[:, None]
+    weights = masked * (slope / jnp.maximum(1 - alpha, 1e-6))[:, None]
     return vocab.sum_losses(vocab.cross_entropy, head, hidden, weights, tokens)
 
 
@@ -40,7 +40,8 @@ class MDLM(Method):
 
     def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         hidden = self.denoise(net, noisy, alpha)
-        return masked_loss(net.head, hidden, tokens, mask & (noisy == _mask_id(net)), alpha)
+        masked = mask & (noisy == _mask_id(net))
+        return masked_loss(net.head, hidden, tokens, masked, alpha, self.slope(net, alpha))
 
     def start(self, net: Net, step: Step) -> Tokens:
         return jnp.full_like(step.template, _mask_id(net))

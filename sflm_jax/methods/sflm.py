@@ -10,7 +10,7 @@ from jaxtyping import Array
 from sflm_jax import randomness, schedules, sphere, vocab
 from sflm_jax.errors import UserError
 from sflm_jax.fields import BelowOne, NonNegative, Positive, PositiveShare, Share
-from sflm_jax.methods.base import Alpha, Mask, Method, Moves, Step, Tokens, Vectors
+from sflm_jax.methods.base import Alpha, Mask, Method, Moves, Step, Tokens, Vectors, noise_level
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
@@ -49,7 +49,7 @@ class SFLM(Method):
     def denoise(self, net: Net, noisy: Flow, alpha: Alpha) -> Vectors:
         share = alpha if self.condition_on == "signal" else 1 - alpha
         inputs = jnp.concatenate([noisy.z, noisy.carry], -1) if self.self_conditioning else noisy.z
-        return net(inputs, -jnp.log(jnp.maximum(share, 1e-6)))
+        return net(inputs, noise_level(share))
 
     def base_schedule(self, network: Network) -> schedules.Fixed:
         high = self.alpha_max or 1.0

@@ -14,6 +14,7 @@ from sflm_jax.nets.attention import Cache
 from sflm_jax.nets.layers import Block, Context, Hidden, NoiseEmbedding, fan_in_uniform, linear
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
+from sflm_jax.schedules import Table
 from sflm_jax.tokens import Vocabulary
 from sflm_jax.vocab import IMPOSSIBLE, Head
 
@@ -117,6 +118,7 @@ class Net:
     table: Float[Array, "rows d"]
     head: Head
     dropout_keys: Keys | None
+    schedule_table: Table | None = None  # The adaptive schedule that a loss's alphas came from.
 
     @classmethod
     def bind(cls, network: Network, params: Params, dropout_keys: Keys | None = None) -> Self:
