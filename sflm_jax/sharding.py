@@ -153,7 +153,7 @@ def keep_split(x: Array) -> Array:
 def on_each_device(fn: Callable[[Any, Any], Any], shared: PyTree, batch: PyTree) -> PyTree:
     """fn(shared, a device's share of the [b, l, ...] arrays), joined again along both axes.
 
-    Loops inside fn stay local, and the gradient of `shared` is summed over devices once.
+    Loops inside fn stay local. The gradient of `shared` is summed over devices once, in float32.
     """
     if not is_sharded():
         return fn(shared, batch)
@@ -167,9 +167,15 @@ def on_each_device(fn: Callable[[Any, Any], Any], shared: PyTree, batch: PyTree)
             batch,
         )
     split = P(EXAMPLES, "tensor")
-    results = jax.shard_map(fn, in_specs=(P(), split), out_specs=split, check_vma=False)(
-        shared, batch
-    )
+    # A gradient is summed in the dtype that enters the map, so bfloat16 enters as float32.
+    dtypes = jax.tree.map(jnp.result_type, shared)
+    wide = jax.tree.map(lambda x, d: jnp.float32(x) if d == jnp.bfloat16 else x, shared, dtypes)
+
+    def local(wide: PyTree, batch: PyTree) -> PyTree:
+        return fn(jax.tree.map(jnp.asarray, wide, dtypes), batch)
+
+    mapped = jax.shard_map(local, in_specs=(P(), split), out_specs=split, check_vma=False)
+    results = mapped(wide, batch)
     return jax.tree.map(lambda x: x[:, :length], results)
 
 

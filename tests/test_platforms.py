@@ -29,6 +29,11 @@ def test_the_full_size_step_and_sampler_lower_with_fused_attention_on_eight_devi
     assert finish(start(module="tests.lowering", devices=8)).count("lowered") == 4
 
 
+def test_every_method_steps_and_samples_alike_on_eight_devices_and_sums_in_float32():
+    output = finish(start(module="tests.meshes", devices=8))
+    assert output.count("equal:") == 6 and output.count("summed in float32:") == 2
+
+
 @pytest.mark.parametrize("wiring", [Wiring(rows=1), Wiring(rows=1, causal=True, attention_cap=2.0)])
 def test_the_tpu_kernel_equals_plain_attention_in_value_and_gradient(wiring):
     q, k, v, weights = jax.random.normal(jax.random.key(0), (4, 2, 2, 128, 64))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,7 @@ from sflm_jax import devices, randomness, sharding
 from sflm_jax.nets.attention import Cache
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
+from sflm_jax.vocab.tiles import matmul, stored
 
 Hidden = Float[Array, "b l d"]
 Initializer = Callable[..., Array]
@@ -36,20 +37,21 @@ def fan_in_uniform(fan_in: int) -> Initializer:
 
 @jax.custom_vjp
 def _product(x: Array, kernel: Array) -> Array:
-    return x @ kernel
+    """x @ kernel in x's dtype. The kernel's gradient is summed in the kernel's own."""
+    return x @ kernel.astype(x.dtype)
 
 
 def _product_gradients(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     x, kernel = saved
     narrow, wide = (a.reshape(-1, a.shape[-1]) for a in (x, d_out))
-    barrier = jax.lax.optimization_barrier
+    d_x = d_out @ kernel.astype(x.dtype).T
     # XLA's fast CPU product cannot take a transposed left side, so copy the narrower one.
     if len(kernel) <= kernel.shape[1]:
-        return d_out @ kernel.T, barrier(narrow.T) @ wide
-    return d_out @ kernel.T, barrier(barrier(wide.T) @ narrow).T
+        return d_x, matmul(stored(narrow.T), wide, kernel.dtype)
+    return d_x, stored(matmul(stored(wide.T), narrow, kernel.dtype)).T
 
 
-_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_gradients)
+_product.defvjp(lambda x, kernel: (x @ kernel.astype(x.dtype), (x, kernel)), _product_gradients)
 
 
 def linear(
@@ -63,15 +65,22 @@ def linear(
 ) -> Array:
     """A dense layer. With an `init` for the kernel, the bias starts at zero."""
     default = fan_in_uniform(x.shape[-1])
+    dtype = dtype or jnp.dtype(jnp.float32)
+    # On several devices the weights enter as float32, so that their gradients are summed in it.
+    widened = sharding.is_sharded() and dtype != jnp.float32
+
+    def product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+        return _product(x.astype(dtype), kernel)
+
     return nn.Dense(
         features,
         bias,
-        dtype,
+        jnp.float32 if widened else dtype,
         kernel_init=init or default,
         bias_init=nn.initializers.zeros if init else default,
-        dot_general=None if devices.on_accelerator() else lambda x, w, *_, **__: _product(x, w),
+        dot_general=product if widened or not devices.on_accelerator() else None,
         name=name,
-    )(x)
+    )(x).astype(dtype)
 
 
 def modulation(context: Context, count: int, width: int) -> list[Array]:

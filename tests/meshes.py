@@ -1,0 +1,86 @@
+"""Train steps and samples on eight devices against one. Run by test_platforms.py."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+from sflm_jax import config, data, devices, sampling, sharding, vocab
+from sflm_jax.nets import Net
+from sflm_jax.tokens import FREE
+from sflm_jax.training.plan import Plan
+from sflm_jax.training.step import Trainer
+
+SMALL = {"data.length": 7, "model.width": 16, "model.depth": 1, "model.heads": 2}
+BACKBONES = {
+    "sflm": "sarch",
+    "ar": "dit",
+    "mdlm": "sarch",
+    "duo": "dit",
+    "flm": "dit",
+    "candi": "sarch",
+}
+rng = np.random.default_rng(0)
+TOKENS, MASK = rng.integers(256, size=(4, 7), dtype=np.int32), np.arange(7) >= np.c_[1:5]
+
+
+def make_plan(method, backbone, count, precision="float32", **axes):
+    chosen = {"method.name": method, "model.backbone": backbone, "model.precision": precision}
+    settings = config.resolve(SMALL, chosen, {"method.sflm.adaptive": False})
+    spec = settings.spec(data.make_codec(settings.data))
+    # With plain SGD, a weight's change is its gradient.
+    trainer = Trainer(
+        method=spec.method, network=spec.network, optimizer=optax.sgd(1), ema_decay=0, batch_size=4
+    )
+    mesh = sharding.make_mesh(sharding.MeshSettings(**axes), 0, jax.devices()[:count])
+    return Plan(trainer=trainer, mesh=mesh)
+
+
+def step_and_sample(plan, params):
+    trainer = plan.trainer
+
+    def both(params, tokens, mask, template):
+        state, metrics = trainer.step(trainer.initial_state(0, params), 0, tokens, mask, mask[:, 0])
+        net, keys = Net.bind(trainer.network, params), jax.random.split(jax.random.key(0), 4)
+        integrate = sampling.integrate.__wrapped__
+        sample = integrate(trainer.method, net, None, template, keys, vocab.Decoding(), 3).tokens
+        return metrics.loss, state.params, sample
+
+    batch = sharding.put_batch((TOKENS, MASK, np.where(MASK, FREE, TOKENS)), plan.mesh)
+    params = sharding.put_weights(params, plan.mesh)
+    with devices.computing(plan.mesh, trainer.network.settings.dtype):
+        return jax.device_get(jax.jit(both)(params, *batch))
+
+
+def compare(method, backbone):
+    one, many = make_plan(method, backbone, 1), make_plan(method, backbone, 8, fsdp=2, tensor=2)
+    shapes = one.trainer.network.param_shapes()
+    params = jax.tree.map(lambda x: np.float32(0.3 * rng.normal(size=x.shape)), shapes)
+    expected, actual = step_and_sample(one, params), step_and_sample(many, params)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4, equal_nan=False, err_msg=method)
+    assert np.abs(expected[1]["head_kernel"] - params["head_kernel"]).max() > 1e-2
+    print("equal:", method, backbone)
+
+
+def check_sums(backbone):
+    """Without a tensor axis, all that devices sum is gradients and metrics."""
+    with devices.targeting("gpu"), tempfile.TemporaryDirectory() as folder:
+        lowered = make_plan("sflm", backbone, 4, "bfloat16", fsdp=2).trace_step().lower()
+        # A CPU's later passes widen every sum, so look at the program just after it is split.
+        lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"})
+        (dump,) = Path(folder).glob("*after_spmd-partitioning*")
+        text = dump.read_text()
+    sums = re.findall(r" = (.+?) (?:all-reduce|reduce-scatter)\(", text)
+    assert len(sums) > 10 and not [shape for shape in sums if "bf16" in shape], sums
+    print("summed in float32:", backbone)
+
+
+jax.config.update("jax_enable_compilation_cache", False)  # A cached program would not be dumped.
+for backbone in ("dit", "sarch"):
+    check_sums(backbone)
+for method, backbone in BACKBONES.items():
+    compare(method, backbone)
