@@ -1,5 +1,7 @@
 """Lowers OpenWebText's train step and sampler for GPUs and TPUs. Run by test_platforms.py."""
 
+import math
+import re
 from unittest import mock
 
 import jax
@@ -9,17 +11,34 @@ from jax._src.cudnn import fused_attention_stablehlo
 from sflm_jax import config, data, devices, sampling, vocab
 from sflm_jax.nets import Net
 from sflm_jax.training.plan import candidates
+from sflm_jax.vocab import tiles
 
 settings = config.resolve(config.read_config("owt"), {"mesh.fsdp": 2, "mesh.tensor": 2})
 spec = settings.spec(data.make_codec(settings.data))
 
 
 def sample(params):
-    net, keys = Net.bind(spec.network, params), jax.random.split(jax.random.key(0), 32)
-    template = jnp.full((32, 1024), -1)
+    net, keys = Net.bind(spec.network, params), jax.random.split(jax.random.key(0), 128)
+    template = jnp.full((128, 1024), -1)
     integrate = sampling.integrate.__wrapped__
     return integrate(spec.method, net, None, template, keys, vocab.Decoding(), 32)
 
+
+def lower(target):
+    """The text of the train step and of the sampler."""
+    plan = next(candidates(settings, spec, 80 * 2**30))
+    with devices.computing(plan.mesh, spec.model.dtype):
+        for traced in (plan.trace_step(), jax.jit(sample).trace(plan.abstract_state().ema)):
+            yield traced.lower(lowering_platforms=(target,)).as_text()
+
+
+def most_logits(text):
+    """The size of the largest array with an axis as long as the vocabulary, padded or not."""
+    shapes = ([*map(int, s.split("x"))] for s in set(re.findall(r"tensor<([\dx]+)x\D", text)))
+    return max(math.prod(s) for s in shapes if any(50_258 <= size < 51_000 for size in s))
+
+
+LIMIT = 1.2 * 2**28  # A tile, or the eight devices' gradients of the head, which are a little more.
 
 for platform, target, kernel in [
     ("gpu", "cuda", "__cudnn$fmha"),
@@ -29,11 +48,12 @@ for platform, target, kernel in [
         devices.targeting(platform),
         mock.patch.object(fused_attention_stablehlo, "check_cudnn_version", return_value=91000),
     ):
-        plan = next(candidates(settings, spec, 15 * 2**30))
-        with devices.computing(plan.mesh, spec.model.dtype):
-            for traced in (plan.trace_step(), jax.jit(sample).trace(plan.abstract_state().ema)):
-                text = traced.lower(lowering_platforms=(target,)).as_text()
-                assert kernel in text and "bf16" in text
-                # Neither all logits nor all attention scores.
-                assert "x1024x50258x" not in text and "x1024x1024xf32" not in text
-                print("lowered for", platform)
+        for text in lower(target):
+            assert kernel in text and "bf16" in text
+            # Neither all logits nor all attention scores.
+            assert most_logits(text) < LIMIT and "x1024x1024xf32" not in text
+            print("lowered for", platform)
+
+# The check on the logits must be one that fails without tiling.
+with devices.targeting("tpu"), mock.patch.object(tiles, "default_tile_size", return_value=2**40):
+    assert all(most_logits(text) > 2 * LIMIT for text in lower("tpu"))
