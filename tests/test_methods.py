@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 from support import reference
 
-from sflm_jax import UserError, config, data, methods, sampling, schedules, sphere, vocab
+from sflm_jax import (
+    UserError,
+    config,
+    data,
+    methods,
+    randomness,
+    sampling,
+    schedules,
+    sphere,
+    vocab,
+)
 from sflm_jax.tokens import FREE, Vocabulary
 
 FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]
@@ -119,23 +129,32 @@ def rescheduled(name, schedule):
 
 
 @pytest.mark.parametrize(
-    ("name", "schedule"), [("mdlm", "learned"), ("duo", "cosine"), ("candi", "square")]
+    ("name", "schedule", "slope"),
+    [
+        ("mdlm", "learned", lambda alpha: 3 * alpha ** (2 / 3)),
+        ("duo", "cosine", lambda alpha: np.pi * np.sqrt(alpha * (1 - alpha))),
+        ("candi", "square", lambda alpha: 2 * np.sqrt(alpha)),
+    ],
 )
-def test_a_model_that_guesses_evenly_has_the_bound_log_v_under_any_schedule(name, schedule):
-    net, count = reference(name)[0].net, 4000
-    even = vocab.Head(0 * net.head.kernel, jnp.where(jnp.arange(len(net.table)) < 12, 0.0, -1e30))
-    method, tokens = rescheduled(name, schedule), jnp.full((count, 4), 5)
-    keys, strata = jax.random.split(KEYS[0], count), (jnp.arange(count), count)
-    loss, _ = jax.jit(method.example_losses)(
-        dataclasses.replace(net, head=even),
-        np.float32(schedules.GRID**3),
-        keys,
-        strata,
-        tokens,
-        tokens > 0,
+def test_a_bound_is_weighted_by_the_slope_of_its_own_schedule(name, schedule, slope):
+    lm, method = reference(name)[0], rescheduled(name, schedule)
+    tokens, mask, table = (
+        jnp.full((16, 24), 5),
+        jnp.ones((16, 24), bool),
+        jnp.float32(schedules.GRID**3),
     )
-    hidden = 12 / 13 if name == "candi" else 1  # A redrawn position may come out as itself.
-    assert loss.by_position.mean() == pytest.approx(hidden * np.log(12), rel=0.05)
+
+    @jax.jit
+    def both(net):
+        loss, alpha = method.example_losses(
+            net, table, KEYS[:16], (np.arange(16), 16), tokens, mask
+        )
+        noisy = method.corrupt(net, randomness.split(KEYS[:16])[1], tokens, mask, alpha)
+        return loss.by_position, lm.method.loss(net, noisy, tokens, mask, alpha).by_position, alpha
+
+    ours, linear, alpha = both(lm.net)
+    assert np.count_nonzero(linear) > 100
+    np.testing.assert_allclose(ours, linear * slope(np.float64(alpha))[:, None] / 0.999, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["mdlm", "candi"])

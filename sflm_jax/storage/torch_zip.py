@@ -32,7 +32,7 @@ class Record(dict[Any, Any]):
     """
 
     state: Any = None
-    __hash__: Any = object.__hash__  # An enum's member may be a key.
+    __hash__ = object.__hash__  # type: ignore[assignment]  # An enum's member may be a key.
 
     def __new__(cls, /, *_: Any, **__: Any) -> "Record":
         return dict.__new__(Record)  # A pickle passes another record as `cls`.
