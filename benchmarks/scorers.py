@@ -1,6 +1,7 @@
 """Checks and times the scorers.
 
     python benchmarks/scorers.py programs gsmhardv2.jsonl
+    python benchmarks/scorers.py prose train.jsonl test.jsonl
     python benchmarks/scorers.py judge distilbert/distilgpt2 --oracle ORACLE/bin/python
 
 ORACLE is a second environment with torch and transformers, which needs an older `tokenizers`
@@ -30,13 +31,23 @@ def programs(path: Path) -> None:
     from sflm_jax.evaluation import gsm8k
 
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    codes, answers = [row["code"] for row in rows], [f"#### {row['target']:f}" for row in rows]
+    codes, answers = [row["code"] for row in rows], [row["target"] for row in rows]
     for paper_rules in (True, False):
         start = time.perf_counter()
         verdicts = gsm8k.grade(codes, answers, function="solution", paper_rules=paper_rules)
         seconds = time.perf_counter() - start
         correct = sum(verdict.correct for verdict in verdicts)
         print(f"{paper_rules=}: {correct} of {len(rows)} correct in {seconds:.2f} s")
+
+
+def prose(paths: list[Path]) -> None:
+    """Grades GSM8K's worked answers against themselves."""
+    from sflm_jax.evaluation import gsm8k
+
+    lines = [line for path in paths for line in path.read_bytes().splitlines()]
+    answers = [json.loads(line)["answer"] for line in lines]
+    correct = sum(verdict.correct for verdict in gsm8k.grade(answers, answers))
+    print(f"{correct} of {len(answers)} correct")
 
 
 def oracle(name: str) -> None:
@@ -84,6 +95,7 @@ if __name__ == "__main__":
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("programs").add_argument("path", type=Path)
+    commands.add_parser("prose").add_argument("paths", type=Path, nargs="+")
     commands.add_parser("oracle").add_argument("name")
     judge_flags = commands.add_parser("judge")
     judge_flags.add_argument("name")

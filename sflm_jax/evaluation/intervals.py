@@ -1,24 +1,42 @@
-"""95% percentile-bootstrap intervals, resampling whole examples."""
+"""95% intervals over the choice of examples, and how figures are printed with them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import scipy.stats
 from numpy.typing import ArrayLike
 
 from sflm_jax.errors import UserError
 
 RESAMPLES = 10_000
+_MOST_DECIMALS = 8
+
+
+def wilson(successes: int, tries: int) -> tuple[float, float]:
+    """Wilson's interval of a share, which has width even at 0% and 100%."""
+    low, high = scipy.stats.binomtest(successes, tries).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def bootstrap(
     outcomes: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 1
 ) -> tuple[float, float]:
-    """The interval of the mean of `outcomes`."""
-    return bootstrap_ratio(outcomes, np.ones(np.shape(outcomes)), resamples=resamples, seed=seed)
+    """The interval of the mean of `outcomes`; Wilson's if each is true or false."""
+    values = np.asarray(outcomes, float)
+    if values.ndim == 1 and values.size and np.isin(values, (0, 1)).all():
+        return wilson(int(values.sum()), values.size)
+    return bootstrap_ratio(values, np.ones(values.shape), resamples=resamples, seed=seed)
 
 
 def bootstrap_ratio(
     totals: ArrayLike, counts: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 1
 ) -> tuple[float, float]:
-    """The interval of sum(totals) / sum(counts), where each example has a total and a count."""
+    """The interval of sum(totals) / sum(counts), where each example has a total and a count.
+
+    Both ends are NaN if the examples all have one ratio, which says nothing about the spread.
+    """
     totals, counts = np.asarray(totals, float), np.asarray(counts, float)
     if totals.ndim != 1 or totals.size == 0 or counts.shape != totals.shape:
         raise UserError(
@@ -29,10 +47,37 @@ def bootstrap_ratio(
         raise UserError("Values must be finite and counts positive. Leave the other examples out.")
     if resamples < 2:
         raise UserError(f"resamples={resamples} gives no interval. Use at least 1000.")
+    if np.allclose(totals / counts, totals[0] / counts[0], rtol=1e-12, atol=0):
+        return math.nan, math.nan
     # Sorted, so that the interval does not depend on the order of the examples.
     order = np.lexsort((totals, counts))
     rng = np.random.default_rng(seed)
     draws = (order[rng.integers(order.size, size=order.size)] for _ in range(resamples))
     ratios = [totals[draw].sum() / counts[draw].sum() for draw in draws]
-    low, high = np.percentile(ratios, [2.5, 97.5])
+    # Percentiles are too close together for few examples: for two they cover 50%, not 95%.
+    # This is the factor by which Student's interval is wider than theirs for a normal mean.
+    n, ratio = totals.size, totals.sum() / counts.sum()
+    widening = scipy.stats.t.ppf(0.975, n - 1) / scipy.stats.norm.ppf(0.975) * (n / (n - 1)) ** 0.5
+    low, high = ratio + widening * (np.percentile(ratios, [2.5, 97.5]) - ratio)
     return float(low), float(high)
+
+
+def describe(metrics: Mapping[str, Any], name: str, decimals: int, *, percent: bool = False) -> str:
+    """A figure and its interval, if it has one, such as "99.96% (99.8% to 99.99%)".
+
+    Decimals are added where the ends would look equal, or a share would round to 0% or 100%.
+    """
+
+    def spell(value: float, places: int) -> str:
+        if not percent:
+            return f"{value:.{places}f}"
+        while 0 < value < 1 and round(100 * value, places) in (0, 100) and places < _MOST_DECIMALS:
+            places += 1
+        return f"{value:.{places}%}"
+
+    value, low, high = (metrics.get(name + end, math.nan) for end in ("", "_low", "_high"))
+    if not low < high:
+        return spell(value, decimals)
+    while spell(low, decimals) == spell(high, decimals) and decimals < _MOST_DECIMALS:
+        decimals += 1
+    return f"{spell(value, decimals)} ({spell(low, decimals)} to {spell(high, decimals)})"

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -10,16 +11,40 @@ import scipy.stats
 from jaxtyping import Bool, Float, Int
 from tqdm.auto import tqdm
 
+from sflm_jax.data.tokenizer import Ids, Tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gpt2, intervals
 
 SHORTEST_PADDED_LENGTH = 64
+EOS, PAD = "<|endoftext|>", "[PAD]"  # As the authors' GPT-2 tokenizer spells them.
+
+# The authors decode with transformers 4.45, which by default closes these gaps, in this order.
+_GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scores:
     nll: Float[np.ndarray, " texts"]  # In nats, summed over each text's targets.
     targets: Int[np.ndarray, " texts"]
+
+
+def judged_text(tokenizer: Tokenizer, ids: Ids) -> str:
+    """A sample as the authors would hand it to the judge, however its special tokens are spelled.
+
+    The boundary token becomes `EOS`, and every other special token `PAD`.
+    """
+
+    def decode(run: Ids, special: bool) -> str:
+        return tokenizer.decode(run, special=special, boundary="")
+
+    tokens = np.asarray(ids).tolist()
+    names = {token: PAD for token in set(tokens) if decode([token], True) != decode([token], False)}
+    names[tokenizer.boundary] = EOS
+    runs = ((name, list(run)) for name, run in itertools.groupby(tokens, names.get))
+    text = "".join(name * len(run) if name else decode(run, True) for name, run in runs)
+    for gap in _GAPS:
+        text = text.replace(gap, gap.strip())
+    return text
 
 
 class Judge:
@@ -30,13 +55,15 @@ class Judge:
         self.model = gpt2.load(name)
 
     def score(self, texts: Sequence[str], batch_size: int = 4) -> Scores:
-        """Scores each text alone, cut to the judge's context. Decode with special tokens kept."""
+        """Scores each text alone, cut to the judge's context. `judged_text` makes the texts."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise UserError("The judge scores a list of strings. Decode token ids first.")
         if batch_size < 1:
             raise UserError(f"batch_size={batch_size} is too small. Use 1 or more.")
+        own_eos = self.model.tokenizer.id_to_token(self.model.eos) or EOS
+        texts = [text.replace(EOS, own_eos) for text in texts]
         encodings = self.model.tokenizer.encode_batch(
-            list(texts), add_special_tokens=False, padding=None, truncation=None
+            texts, add_special_tokens=False, padding=None, truncation=None
         )
         rows = [np.array(encoding.ids[: self.model.context], np.int32) for encoding in encodings]
         masks = [_target_mask(row, self.model.eos) for row in rows]
@@ -76,6 +103,7 @@ def summarise(
     """exp(total NLL / total targets) with its 95% interval, and the mean unigram entropy.
 
     `token_rows` holds the same samples as the generating model's own ids, special ones included.
+    The interval's keys are absent unless at least two samples differ in perplexity.
     """
     if len(token_rows) != len(scores.nll):
         raise UserError(
@@ -89,10 +117,11 @@ def summarise(
             "Generate longer samples."
         )
     low, high = intervals.bootstrap_ratio(scores.nll[scored], scores.targets[scored])
+    # No perplexity is below 1. Equal samples can differ by rounding, which is no spread.
+    ends = {"_low": max(low, 0), "_high": high} if high - low > 1e-5 else {}
+    logs = {"": scores.nll.sum() / scores.targets.sum(), **ends}
     return {
-        "generative_perplexity": float(np.exp(scores.nll.sum() / scores.targets.sum())),
-        "generative_perplexity_low": float(np.exp(low)),
-        "generative_perplexity_high": float(np.exp(high)),
+        **{f"generative_perplexity{end}": float(np.exp(log)) for end, log in logs.items()},
         "entropy": unigram_entropy(token_rows),
         "judged_tokens": int(scores.targets.sum()),
     }

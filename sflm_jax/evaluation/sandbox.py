@@ -1,9 +1,18 @@
 """Runs untrusted Python in Monty, an interpreter with no files, environment or network."""
 
+import builtins
+import collections
 import contextlib
 import dataclasses
+import datetime
+import decimal
 import functools
+import itertools
+import math
 import os
+import re
+import statistics
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,12 +26,21 @@ PRINTED_BYTES = 2**20
 ERROR_CHARACTERS = 200
 MAX_WORKERS = 8
 
+_REAL_MODULES = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sympy"}
+# The modules that Monty has in part and that arithmetic is likely to use, and their types.
+_MODULES = {
+    module.__name__: module
+    for module in (builtins, collections, datetime, decimal, functools, itertools, math, statistics)
+}
+_TYPES = {name: kind for module in _MODULES.values() for name, kind in vars(module).items()}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Outcome:
     value: object = None  # Of the script's last expression.
     printed: str = ""
     error: str | None = None
+    unsupported: bool = False  # Whether the error is for something that Python has and Monty lacks.
 
 
 def run(scripts: Sequence[str], *, seconds: float) -> list[Outcome]:
@@ -54,5 +72,22 @@ def _run_one(pool: monty.Monty, seconds: float, script: str) -> Outcome:
             value = session.feed_run(script, print_callback=printed)
     except monty.MontyError as error:
         cause = error.exception()
-        return Outcome(error=f"{type(cause).__name__}: {cause}"[:ERROR_CHARACTERS])
+        message = f"{type(cause).__name__}: {cause}"[:ERROR_CHARACTERS]
+        return Outcome(error=message, unsupported=_python_has_it(message))
     return Outcome(value=value, printed=printed.output)
+
+
+def _python_has_it(error: str) -> bool:
+    """Whether Python has what Monty's error says is missing. Names are looked up, never run."""
+    kind, names = error.partition(":")[0], re.findall(r"'([\w.]+)'", error)
+    match kind, names:
+        case "NotImplementedError", _:
+            return "support" in error
+        case "NameError", [name]:
+            return hasattr(builtins, name)
+        case "ModuleNotFoundError", [module]:
+            return module.partition(".")[0] in _REAL_MODULES
+        case ("AttributeError", [owner, name]) | ("ImportError", [name, owner]):
+            owners = (_TYPES.get(owner.rpartition(".")[2]), _MODULES.get(owner))
+            return any(found is not None and name in dir(found) for found in owners)
+    return False

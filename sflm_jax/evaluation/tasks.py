@@ -7,20 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sflm_jax import data
+from sflm_jax.data.tokenizer import Tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gsm8k, intervals, perplexity
 from sflm_jax.model import LanguageModel
 from sflm_jax.samples import SampleOptions
 
-_HEADLINES = {
-    "accuracy": ".1%",
-    "validity": ".1%",
-    "generative_perplexity": ".1f",
-    "entropy": ".3f",
-    "perplexity": ".2f",
-    "perplexity_bound": ".2f",
-    "validation_loss": ".4f",
-    "loss": ".4f",
+_SHARES = ("accuracy", "validity")
+_DECIMALS = {
+    "accuracy": 1,
+    "validity": 1,
+    "generative_perplexity": 1,
+    "entropy": 3,
+    "perplexity": 2,
+    "perplexity_bound": 2,
+    "validation_loss": 4,
+    "loss": 4,
+}
+# Why answers were counted as wrong, other than for their reasoning.
+_CAUSES = {
+    "too_long": "questions too long for the model",
+    "cut_off": "answers cut off by the model's length",
+    "unsupported": "programs that the sandbox cannot run",
+    "barred": "programs with an import or builtin that the paper's rules bar",
 }
 
 
@@ -30,14 +39,17 @@ class Result(NamedTuple):
 
 
 def summary(metrics: dict[str, Any]) -> str:
-    """The headline figures on one line, each with its 95% interval if it has one."""
-    parts = []
-    for name, style in _HEADLINES.items():
-        if metrics.get(name) is not None:
-            parts.append(f"{name.replace('_', ' ')} {metrics[name]:{style}}")
-        if f"{name}_low" in metrics:
-            parts[-1] += f" ({metrics[f'{name}_low']:{style}} to {metrics[f'{name}_high']:{style}})"
-    return ", ".join(parts)
+    """The headline figures on one line, with their 95% intervals and what held them down."""
+    figures = ", ".join(
+        f"{name.replace('_', ' ')} "
+        + intervals.describe(metrics, name, decimals, percent=name in _SHARES)
+        for name, decimals in _DECIMALS.items()
+        if metrics.get(name) is not None
+    )
+    notes = [f"{cause}: {metrics[key]:,.0f}" for key, cause in _CAUSES.items() if metrics.get(key)]
+    if metrics.get("judged_tokens") == 0:
+        notes.append("no generative perplexity: the samples hold no text")
+    return "; ".join(filter(None, [figures, *notes]))
 
 
 def sudoku(lm: LanguageModel, puzzles: Sequence[tuple[str, str]], options: SampleOptions) -> Result:
@@ -55,31 +67,72 @@ def sudoku(lm: LanguageModel, puzzles: Sequence[tuple[str, str]], options: Sampl
     return Result({**_accuracy(exact), "validity": valid, "passes": out.passes.mean()}, samples)
 
 
+def word_problem_prompts(
+    codec: data.Codec, problems: Sequence[tuple[str, ...]], options: SampleOptions
+) -> list[list[int]]:
+    """Each question's ids, cut to a sample's length. Refuses problems that cannot be scored."""
+    if not problems:
+        raise UserError("There are no word problems to score. Give at least one.")
+    for _, answer in problems:
+        gsm8k.gold(answer)
+    length = options.length or codec.length
+    prompts = [codec.encode_prompt(question) for question, _ in problems]
+    if (shortest := min(map(len, prompts))) >= length:
+        remedy = "Raise sample.length" if length < codec.length else "Train with more data.length"
+        raise UserError(
+            f"Every question is too long for the model: the shortest takes {shortest} tokens, and "
+            f"a sample has only {length} for the question and its answer. {remedy}, or give "
+            "shorter questions."
+        )
+    return [prompt[:length] for prompt in prompts]
+
+
 def word_problems(
-    lm: LanguageModel, problems: Sequence[tuple[str, ...]], options: SampleOptions
+    lm: LanguageModel,
+    problems: Sequence[tuple[str, ...]],
+    options: SampleOptions,
+    *,
+    prose: bool = True,
 ) -> Result:
-    """One program for each (question, answer). A question that leaves no room counts as wrong."""
-    length = options.length or lm.codec.length
-    prompts = [lm.codec.encode_prompt(question)[:length] for question, _ in problems]
+    """One try at each (question, answer). A question that leaves no room counts as wrong.
+
+    Unless `prose`, only programs count, as in the paper.
+    """
+    assert not isinstance(lm.codec, data.SudokuCodec)
+    tokenizer = lm.codec.tokenizer
+    prompts = word_problem_prompts(lm.codec, problems, options)
     tokens = lm.generate(prompts, **dataclasses.asdict(options)).tokens
-    programs = [lm.codec.decode(row[len(p) :]) for row, p in zip(tokens, prompts, strict=True)]
-    verdicts = gsm8k.grade(programs, [answer for _, answer in problems])
-    samples = [
-        {"question": question, "answer": answer, "output": program, **dataclasses.asdict(verdict)}
-        for (question, answer), program, verdict in zip(problems, programs, verdicts, strict=True)
-    ]
-    metrics = _accuracy([verdict.correct for verdict in verdicts])
-    return Result({**metrics, "too_long": sum(len(p) == length for p in prompts)}, samples)
+    rows = [row[len(prompt) :].tolist() for row, prompt in zip(tokens, prompts, strict=True)]
+    outputs = [_answer_text(tokenizer, row) for row in rows]
+    verdicts = gsm8k.grade(outputs, [answer for _, answer in problems], prose=prose)
+
+    samples = []
+    for (question, answer), row, output, verdict in zip(
+        problems, rows, outputs, verdicts, strict=True
+    ):
+        ended = tokenizer.boundary in row or tokenizer.pad in row
+        if not (ended or gsm8k.is_program(output) or gsm8k.stated(output)):
+            # The last number of unfinished prose is only a step on the way.
+            error = "The answer was cut off." if row else "The question leaves no room to answer."
+            verdict = gsm8k.Verdict(correct=False, value=None, error=error)
+        samples.append(
+            {"question": question, "answer": answer, "output": output}
+            | dataclasses.asdict(verdict)
+            | {"too_long": not row, "cut_off": bool(row) and not ended and verdict.value is None}
+        )
+    causes = {cause: sum(bool(sample[cause]) for sample in samples) for cause in _CAUSES}
+    return Result(_accuracy([bool(sample["correct"]) for sample in samples]) | causes, samples)
 
 
 def free_text(
     lm: LanguageModel, judge: perplexity.Judge, count: int, options: SampleOptions
 ) -> Result:
     """Generative perplexity and entropy of unconditional samples."""
+    assert not isinstance(lm.codec, data.SudokuCodec)
     out = lm.generate([[]] * count, **dataclasses.asdict(options))
     tokens = out.tokens
     texts = [lm.codec.decode(row, special=True) for row in tokens]
-    scores = judge.score(texts)
+    scores = judge.score([perplexity.judged_text(lm.codec.tokenizer, row) for row in tokens])
     # A model that writes only EOS has no perplexity, which must not end its training.
     metrics = perplexity.summarise(scores, tokens) if scores.targets.any() else {"judged_tokens": 0}
     return Result(metrics | {"passes": out.passes.mean()}, [{"output": text} for text in texts])
@@ -95,11 +148,19 @@ def solved_puzzles(path: str, size: int) -> list[tuple[str, str]]:
     return pairs
 
 
+def _answer_text(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """An answer ends at its EOS, except that the paper's programs run on past it."""
+    whole = tokenizer.decode(ids, special=False, boundary="")
+    if gsm8k.FUNCTION in whole or tokenizer.boundary not in ids:
+        return whole
+    return tokenizer.decode(ids[: ids.index(tokenizer.boundary)], special=False, boundary="")
+
+
 def _digits(grid: str) -> np.ndarray:
     return np.array(list(grid), np.uint8)
 
 
 def _accuracy(correct: Sequence[bool]) -> dict[str, float]:
-    low, high = intervals.bootstrap(correct)
+    low, high = intervals.wilson(sum(correct), len(correct))
     accuracy = float(np.mean(correct))
     return {"accuracy": accuracy, "accuracy_low": low, "accuracy_high": high, "tried": len(correct)}

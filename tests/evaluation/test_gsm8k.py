@@ -57,7 +57,71 @@ def test_every_real_answer_is_read():
     assert all(v.correct for v in grade(programs, answers))
 
 
+def test_real_worked_answers_are_right_for_their_own_question_only():
+    answers = [row["answer"] for row in read_rows("gsm8k/test.jsonl")]
+    numbers = [int(answer.split()[-1].replace(",", "")) for answer in answers]
+    assert all(v.correct for v in grade(answers, answers))
+    assert [v.value for v in grade(answers, numbers)] == numbers
+    assert not any(v.correct for v in grade(answers, [number + 1 for number in numbers]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "7",
+        "She had 3 and got 4, so she has $7.00.",
+        "x = 3 + 4\n#### 7\nNext, 5 + 4\n#### 9",
+        "x = 3 + 4\nThe answer is 3 + 4 = 7, after 2 steps.",
+        "**Answer:** 7 eggs in 2 days",
+        r"So $\boxed{7}$ in 2 days.",
+    ],
+)
+def test_prose_is_graded_unless_only_programs_count(text):
+    assert verdict(text, 7).correct
+    assert not verdict(text, "8").correct
+    assert not verdict(text, 7, prose=False).correct
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        program("return eggs") + "\n#### 7",
+        "df simple_math_problem(): 7",
+        "def other(:\n  # The answer is 7",
+        "    eggs = 3\n    return 7",
+        "result = 7",
+        "eggs = 3 +\n# The answer is 7",
+        "total_eggs 7",
+        "```\n7\n```",
+        "print(7",
+    ],
+)
+def test_a_number_in_broken_code_is_no_answer(text):
+    assert verdict(text).value is None
+
+
+def test_programs_that_only_the_sandbox_cannot_run_are_told_from_mistakes():
+    valid = [
+        "from fractions import Fraction\nreturn int(Fraction(14, 2))",
+        "from collections import OrderedDict\nreturn 7",
+        "a = [1, 7]\ndel a[0]\nreturn a[0]",
+        "get = {1: 7}.get\nreturn get(1)",
+        "return 7 * callable(len)",
+    ]
+    mistakes = ["import egg", "from math import egg", "[].egg()", "math.egg", "egg", "None.get"]
+    assert [plain_python(program(body)) for body in valid] == [7] * len(valid)
+    programs = [program(body) for body in valid + mistakes]
+    verdicts = grade(programs, [7] * len(programs), paper_rules=False)
+    assert [v.unsupported for v in verdicts] == [True] * len(valid) + [False] * len(mistakes)
+
+
+def test_a_returned_decimal_is_a_number():
+    body = "import decimal\nreturn decimal.Decimal('3.5') * 2"
+    assert verdict(program(body), paper_rules=False).value == 7
+
+
 IDIOMS = [
+    "d = {3: 9, 5: 1, 4: 2}\na = [*d]\na.sort(key=d.get)\nreturn max(d, key=d.get) * 10 + a[0]",
     "'''Tom has $5, a \"def \" and a \\d.\nHow many?'''\nresult = 5 * 3  # so\nreturn result",
     "return math.ceil(7 / 2) + math.floor(-7 / 2) + math.sqrt(2) * math.pi",
     "return math.gcd(12, 18) + math.lcm(4, 6) + math.comb(9, 4) + math.factorial(25)",
@@ -133,7 +197,7 @@ def test_the_program_is_found_among_other_text(layout, paper_rules):
 @pytest.mark.parametrize(
     ("completion", "error"),
     [
-        ("", "NameError"),
+        ("", "no program"),
         ("def other():\n    return 7", "NameError"),
         ("def simple_math_problem(:\n    return 7", "SyntaxError"),
         (program("return 7 +"), "SyntaxError"),
@@ -163,6 +227,7 @@ def test_a_broken_program_is_wrong_and_says_why(completion, error):
 )
 def test_the_papers_rules_bar_other_builtins_and_imports(body):
     assert not verdict(program(body)).correct
+    assert verdict(program(body)).barred or "except" in body
     assert verdict(program(body), paper_rules=False).correct
 
 
@@ -179,6 +244,11 @@ def test_the_papers_rules_bar_other_builtins_and_imports(body):
         ("print('1 #### 2 #### 3 or 4')\nreturn 'none'", 3),
         ("print(1, 2.5)\nreturn float('nan')", 2.5),
         ("return float('inf')", None),
+        ("print(5 / 100000)", 5e-05),
+        ("print(5 / 10**8)", 5e-08),
+        ("return '3/4 of 8'", 0.75),
+        ("print('Days 3-5')", 5),
+        ("print('Step 1:', float('inf'))", None),
         ("return [7]", None),
         ("return simple_math_problem", None),
         ("return 10**5000", None),
@@ -197,9 +267,12 @@ def test_the_value_is_what_was_returned_or_else_printed(body, value):
         (7.0011, "7", False),
         (-1200, "-1,200", True),
         (10**17 + 1, 10**17, False),
+        (0.0009, "0", True),
+        (5e-05, "5e-05", True),
+        (0, "5e-05", False),
     ],
 )
-def test_the_tolerance_is_absolute(value, gold, correct):
+def test_the_tolerance_is_absolute_except_for_tiny_answers(value, gold, correct):
     assert verdict(program(f"return {value}"), f"3 + 4\n#### {gold}").correct is correct
 
 
@@ -208,6 +281,8 @@ def test_the_tolerance_is_absolute(value, gold, correct):
     [
         ([], {}, "1 completions for 0 answers"),
         (["3 + 4 = 7"], {}, "#### <number>"),
+        (["#### 3:30"], {}, "exactly one"),
+        ([float("nan")], {}, "finite"),
         (["#### 7"], {"function": "f()"}, "not a name"),
         (["#### 7"], {"seconds": 0}, "time limit"),
     ],

@@ -12,6 +12,24 @@ def test_the_interval_of_an_accuracy_has_the_binomial_quantiles():
     np.testing.assert_allclose(bootstrap(outcomes), expected, atol=1.5 / 1319)
 
 
+@pytest.mark.parametrize("n", [1, 200, 500])
+def test_all_right_or_all_wrong_has_wilsons_width(n):
+    width = 1.959964**2 / (n + 1.959964**2)
+    assert bootstrap([True] * n) == pytest.approx((1 - width, 1))
+    assert bootstrap([False] * n) == pytest.approx((0, width))
+
+
+@pytest.mark.parametrize("n", [2, 4])
+def test_the_interval_of_a_few_examples_covers_the_mean_nearly_as_often_as_it_claims(n):
+    samples = np.random.default_rng(0).normal(size=(200, n))
+    low, high = np.transpose([bootstrap(sample, resamples=100) for sample in samples])
+    assert 0.88 < np.mean((low < 0) & (high > 0)) < 0.99
+
+
+def test_examples_without_spread_give_no_interval():
+    assert np.isnan([bootstrap([2.5]), bootstrap_ratio([0.3, 0.9], [1, 3])]).all()
+
+
 def test_the_interval_of_a_ratio_is_scipys_paired_bootstrap():
     rng = np.random.default_rng(0)
     counts = rng.integers(1, 1000, 60)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+import scipy.stats
 
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gpt2
@@ -94,15 +95,36 @@ def test_the_logits_of_a_whole_batch_are_never_held(judge):
 def test_the_summary_weights_texts_by_their_targets_and_entropies_equally():
     scores = Scores(nll=np.log([2.0, 32.0**3, 1.0]), targets=np.array([1, 3, 0]))
     summary = summarise(scores, [[5, 5, 7, 7], [1, 2, 3, 4, 5, 6, 7, 8], [9]])
+    assert summary.pop("generative_perplexity_low") == 1  # Two samples say little.
+    assert summary.pop("generative_perplexity_high") > 32
     assert json.loads(json.dumps(summary)) == pytest.approx(
         {
             "generative_perplexity": 16,  # (2 * 32**3) ** (1 / 4)
-            "generative_perplexity_low": 2,
-            "generative_perplexity_high": 32,
             "entropy": (math.log(2) + math.log(8) + 0) / 3,
             "judged_tokens": 4,
         }
     )
+
+
+def test_the_interval_of_the_perplexity_is_near_students():
+    nll = np.random.default_rng(0).normal(3, 0.5, 16)
+    summary = summarise(Scores(nll=10 * nll, targets=np.full(16, 10)), [[0]] * 16)
+    ends = [summary[f"generative_perplexity_{end}"] for end in ("low", "high")]
+    expected = scipy.stats.ttest_1samp(nll, 0).confidence_interval()
+    np.testing.assert_allclose(np.log(ends), expected, atol=0.015)
+
+
+@pytest.mark.parametrize("nll", [[9.0], [9.0, 9.0, 9.000001]])
+def test_one_sample_or_equal_samples_have_no_interval(nll):
+    summary = summarise(Scores(nll=np.array(nll), targets=np.full(len(nll), 3)), [[0]] * len(nll))
+    assert summary.keys() == {"generative_perplexity", "entropy", "judged_tokens"}
+
+
+def test_a_judge_may_spell_eos_its_own_way(folder):
+    text = (folder / "tokenizer.json").read_text()
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.json").write_text(text.replace(EOS, "</s>"))
+    assert Judge(str(folder)).score([f"a b{EOS}"]).targets.tolist() == [2]
 
 
 def test_bad_input_is_refused(folder):
