@@ -1,6 +1,7 @@
 """The paper's OpenWebText experiment. `data.path` may name local files instead.
 
 Published for these settings: generative perplexity 103.4 at entropy near 5.44, in 128 steps.
+The authors' README calls that model S-arch, while their script trains this DiT.
 """
 
 import ml_collections

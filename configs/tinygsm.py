@@ -17,6 +17,6 @@ def get_config() -> ml_collections.ConfigDict:
     config.model.update(width=768, depth=12, heads=12)
     config.train.update(steps=250_000, batch_size=512)
     config.sample.steps = 32
-    config.eval.update(every=10_000, examples=32_000)
+    config.eval.update(every=10_000, examples=32_000, prose=False)
     config.eval.gsm8k = "hf://datasets/openai/gsm8k/main/test-*"
     return config

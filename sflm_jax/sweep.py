@@ -63,11 +63,14 @@ def run_row(
 
 def figure(metrics: dict[str, Any]) -> str:
     """Accuracy; or the frontier's perplexity at the target entropy, else at its nearest end."""
+    from sflm_jax.evaluation.intervals import describe
+
     if "accuracy" in metrics:
-        return "{:.1f} ({:.1f} to {:.1f})".format(*percent_solved(metrics))
+        return describe(metrics, "accuracy", 1, percent=True).replace("%", "")
     if (found := at_entropy(metrics, TARGET_ENTROPY)) is None:
         return "not measured"
-    return "{:.1f} ({:.1f} to {:.1f}) at entropy {:.2f}".format(*found)
+    *figures, entropy = found
+    return f"{describe(dict(zip(_ENDS, figures, strict=True)), '', 1)} at entropy {entropy:.2f}"
 
 
 def percent_solved(metrics: dict[str, Any]) -> list[float]:
@@ -83,7 +86,7 @@ def at_entropy(metrics: dict[str, Any], target: float) -> tuple[float, ...] | No
     points.sort(key=lambda point: point["entropy"])
     entropies = [point["entropy"] for point in points]
     entropy = np.clip(target, entropies[0], entropies[-1])
-    logs = (np.log([point[f"generative_perplexity{end}"] for point in points]) for end in _ENDS)
+    logs = (np.log([p.get(f"generative_perplexity{end}", np.nan) for p in points]) for end in _ENDS)
     return *(float(np.exp(np.interp(entropy, entropies, log))) for log in logs), float(entropy)
 
 

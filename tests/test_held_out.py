@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from etils import epath
-from support import REFERENCE, ROOT, TINY, flags, logged, prose, tiny
+from support import REFERENCE, ROOT, SHARED, TINY, flags, logged, needs_shared, prose, tiny
 
 import sflm_jax
 from sflm_jax import UserError, data, main, sweep
@@ -120,7 +120,7 @@ def test_a_run_is_scored_on_its_own_data_or_refuses_once_its_corpus_has_changed(
     sflm_jax.export("run", "export")
     assert str(here).encode() not in b"".join(p.read_bytes() for p in (here / "export").iterdir())
     for model in ("run", "export"):
-        with pytest.raises(UserError, match="all of it occurs in the training data"):
+        with pytest.raises(UserError, match="it occurs in the training data"):
             sflm_jax.evaluate("run", {"data.path": "corpus.txt", "data.length": 16}, model=model)
 
 
@@ -196,3 +196,13 @@ def test_a_corpus_of_repeats_trains_and_prints_no_validation_figure(tmp_path, ca
 def test_a_model_of_unknown_data_stays_so_when_exported(tmp_path):
     sflm_jax.export(REFERENCE / "duo.ckpt", tmp_path)
     assert not sflm_jax.load(tmp_path).provenance.complete
+
+
+@needs_shared
+def test_the_authors_tinygsm_models_are_not_scored_on_our_split_of_it(tmp_path):
+    theirs = SHARED.parent / "reference" / "released" / "tinygsm_sflm_arch.ckpt"
+    rows = [json.dumps({"question": prose(9, n), "code": "pass"}) for n in range(400)]
+    for name, scored in {"Tiny-GSM.jsonl": False, "mine.jsonl": True}.items():
+        (tmp_path / name).write_text("\n".join(rows))
+        overrides = {"data.path": tmp_path / name, "eval.gsm8k": None}
+        assert bool(held_out(model=theirs, config="tinygsm", overrides=overrides).split) == scored

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +17,7 @@ from sflm_jax.data.preparation import PreparedData, find_prepared, prepare
 from sflm_jax.data.seen import Seen, has_examples, hash_spans
 from sflm_jax.data.selection import NotData
 from sflm_jax.data.settings import DataSettings
-from sflm_jax.data.splits import Split, SudokuSplit
+from sflm_jax.data.splits import Split, Subset, SudokuSplit
 from sflm_jax.data.sudoku import to_array
 from sflm_jax.errors import UserError
 from sflm_jax.paths import is_remote
@@ -29,18 +30,21 @@ class Provenance:
     fingerprint: str | None = None  # Of the data of the model's own run.
     name: str | None = None  # Of that data.
     complete: bool = False  # Whether the model has been trained on nothing else.
+    # Data sets that it was trained on under a split that we cannot make again.
+    unsplit: Sequence[str] = ()
     # For a file without hashes: the settings of its data, from which `recovered` makes them.
     unhashed: DataSettings | None = None
 
     def after(self, prepared: PreparedData) -> Self:
         """Once the model has been trained on this too."""
         name = describe(prepared.settings)
-        return type(self)(
+        return dataclasses.replace(
+            self,
             seen=self.seen | {prepared.fingerprint: prepared.seen},
             fingerprint=prepared.fingerprint,
             # A published model should not show its author's folders.
             name=name if is_remote(name) else os.path.basename(os.path.abspath(name)),
-            complete=self.complete,
+            unhashed=None,
         )
 
     def recovered(self, codec: Codec, cache_dir: str | None) -> Self:
@@ -100,7 +104,7 @@ class Provenance:
         return cls(seen=seen, **about)
 
 
-_DESCRIBED = ("fingerprint", "name", "complete")
+_DESCRIBED = ("fingerprint", "name", "complete", "unsplit")
 
 
 class HeldOut(NamedTuple):
@@ -121,8 +125,9 @@ def held_out(prepared: PreparedData, provenance: Provenance) -> HeldOut:
     split, wanted = prepared.reserved.without(seen), len(prepared.reserved)
     if isinstance(split, SudokuSplit) and len(split) < wanted:
         split = _enough_new_puzzles(prepared.settings, split, seen)
-    own = prepared.fingerprint == provenance.fingerprint
-    name = describe(prepared.settings)
+    name, own = describe(prepared.settings), prepared.fingerprint == provenance.fingerprint
+    if any(data_set in re.sub("[-_ ]", "", name.lower()) for data_set in provenance.unsplit):
+        split = Subset(split, np.arange(0))
     return HeldOut(split, name, prepared.fingerprint, wanted - len(split), own)
 
 

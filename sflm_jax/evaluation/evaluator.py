@@ -24,6 +24,7 @@ class EvalSettings:
     validation: bool = True  # Whether to compute the loss on the held-out data.
     puzzles: str | None = None  # Sudoku: a file to solve in place of the held-out puzzles.
     gsm8k: str | None = None  # Pairs: a source with GSM8K's `question` and `answer` columns.
+    prose: bool = True  # Pairs: whether answers in prose count, or only programs, as in the paper.
     judge: str | None = None  # Text: the GPT-2 model that gives the generative perplexity.
     samples: Positive = 32  # Text: how many the judge scores.
     temperatures: tuple[NonNegativeFloat, ...] = ()  # Text: with `steps`, the frontier's grid.
@@ -73,6 +74,8 @@ class Evaluator:
         self._problems: list[Any] = []
         if path := settings.puzzles or settings.gsm8k:
             self._problems = self._read_problems(path, codec, provenance)
+            if settings.gsm8k:
+                tasks.word_problem_prompts(codec, self._problems, options)
         elif held_out is not None and isinstance(held_out.split, SudokuSplit):
             self._problems = self._some(held_out.split.pairs())
         elif settings.judge:
@@ -88,7 +91,7 @@ class Evaluator:
             problems = list(data.read_records(path, ("question", "answer")))
             if not problems:
                 raise UserError(f"eval.gsm8k={path} holds no questions.")
-            gsm8k.grade([""] * len(problems), [answer for _, answer in problems])
+            gsm8k.grade([], [])  # Starts the sandbox.
         new = list(itertools.compress(problems, ~provenance.has_problems(codec, problems)))
         if not new:
             raise UserError(f"All of {path} is in the model's training data. Name another file.")
@@ -125,9 +128,10 @@ class Evaluator:
 
     def _sample_and_score(self, lm: LanguageModel) -> Result:
         settings, options = self.settings, self.options
+        if settings.gsm8k:
+            return tasks.word_problems(lm, self._problems, options, prose=settings.prose)
         if self._problems:
-            score = tasks.sudoku if lm.codec.task == "sudoku" else tasks.word_problems
-            return score(lm, self._problems, options)
+            return tasks.sudoku(lm, self._problems, options)
         if not settings.judge:
             return Result({}, [])
         judge, own = perplexity.Judge(settings.judge), (options.steps, options.temperature)

@@ -23,7 +23,7 @@ class Scored:
 
     def __str__(self) -> str:
         if not self.examples:
-            return f"Nothing was scored of {self.name}: all of it occurs in the training data."
+            return f"Nothing was scored of {self.name}: it occurs in the training data."
         left_out = f", without {self.left_out:,} that occur in the training data" * (
             self.left_out > 0
         )

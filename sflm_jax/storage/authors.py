@@ -144,7 +144,9 @@ def _import(archive: TorchZip, ema: bool) -> StoredModel:
         learned = np.interp(schedules.GRID, np.linspace(0, 1, len(table)), table).astype(np.float32)
     spec = _spec(config, "sarch" if "sz" in tensors else "dit")
     settings, provenance = _training_data(config, spec.codec), data.Provenance()
-    if settings:
+    if spec.codec.task == "pairs":  # They hold out 1% of its rows at random, and not our 1%.
+        provenance = data.Provenance(unsplit=["tinygsm"])
+    elif settings:
         puzzles = parsing.build(data.DataSettings, settings["data"], "data.")
         provenance = data.Provenance(unhashed=puzzles, complete=True)
     return StoredModel(

@@ -125,7 +125,7 @@ def _files(ema: StoredModel, raw: StoredModel) -> dict[str, bytes]:
         saved["codec"]["tokenizer"] = _TOKENIZER
     learned = None if ema.learned is None else np.asarray(ema.learned).tolist()
     files[_SCHEDULE] = json.dumps({"learned_alpha": learned}).encode()
-    if ema.provenance.seen:
+    if ema.provenance.seen or ema.provenance.unsplit:
         files[_SEEN] = ema.provenance.to_bytes()
     saved["checksums"] = {name: _checksum(name, content) for name, content in files.items()}
     files[DESCRIPTION] = json.dumps(saved | {"checksum": digest(saved)}, indent=2).encode()
