@@ -1,20 +1,26 @@
-"""`--mode=sample`: prompts from flags, a file or standard input, to text or JSON Lines."""
+"""`--mode=sample`: prompts from flags, a file or standard input, to text or JSON."""
 
 import dataclasses
 import json
-import sys
+import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 import jax
 
 from sflm_jax import data, devices, paths, viewer
 from sflm_jax.data import formats
+from sflm_jax.data.prompt_files import read_prompts
+from sflm_jax.data.puzzles import puzzles_in_lines
 from sflm_jax.data.shards import digest
+from sflm_jax.data.streams import COMPRESSIONS
 from sflm_jax.errors import UserError
 from sflm_jax.jobs import Job
 from sflm_jax.runs import describe, example_rows, say
 from sflm_jax.samples import Samples
 from sflm_jax.tokens import FREE
+
+_MARKUP = (".html", ".htm", ".xml", ".yaml", ".yml", ".toml")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,16 +38,16 @@ class Request:
 def sample(job: Job, request: Request) -> None:
     output = None if request.output == "-" else request.output
     page = None if request.html == "none" else request.html
+    output_format = _output_format(output, request.format)
     _check_destinations([name for name in (output, page) if name is not None])
     traces = job.folder if request.profile else None
     lm, settings = job.open_model()
     say(str(lm), to_stderr=True)
-    options, prompts = settings.sample.options(), list(request.prompt)
-    if request.prompts is not None:
-        prompts += read_prompts(request.prompts, lm.codec)
+    options, named = settings.sample.options(), _named_prompts(request, lm.codec)
+    prompts = [prompt for _, prompt in named]
     if prompts or lm.codec.task == "text":
         prompts = prompts or [""] * settings.sample.count
-        rows = lm.templates(prompts, options)
+        rows = lm.templates(prompts, options, names=[name for name, _ in named] or None)
     else:
         rows = example_rows(job.new_examples(lm, settings), settings.sample.count)
 
@@ -49,10 +55,11 @@ def sample(job: Job, request: Request) -> None:
     paged = page is not None or not (job.model or request.html)
     few = len(rows) <= viewer.MOST_SHOWN
     samples = lm.fill(rows, options, trajectory=paged and few)
-    if request.format == "jsonl" or (not request.format and formats.is_json(output or "")):
-        result = _json_lines(samples, prompts)
+    if output_format == "text":
+        result = _as_text(samples.text if prompts else describe(samples, lm))
     else:
-        result = "\n\n".join(samples.text if prompts else describe(samples, lm))
+        lines = _json_lines(samples, prompts)
+        result = "\n".join(lines) if output_format == "jsonl" else "[" + ",\n".join(lines) + "]"
     if output is None:
         say(result)
     elif devices.is_leader():
@@ -67,24 +74,30 @@ def sample(job: Job, request: Request) -> None:
             lm.fill(rows, options)
 
 
-def read_prompts(name: str, codec: data.Codec) -> list[str]:
-    """One for each line that is not blank, or for each record's `prompt`; or a file of puzzles."""
-    if name == "-" and jax.process_count() > 1:
+def _named_prompts(request: Request, codec: data.Codec) -> list[tuple[str, str]]:
+    """Each prompt after the name that an error about it uses."""
+    named = [(f"--prompt={prompt!r:.40}", prompt) for prompt in request.prompt]
+    size = codec.size if isinstance(codec, data.SudokuCodec) else None
+    if size:
+        for prompt in request.prompt:
+            puzzles_in_lines(prompt.splitlines(), size, "--prompt")  # Refuses a full grid.
+    if request.prompts == "-" and jax.process_count() > 1:
         raise UserError("Several hosts do not share a standard input. Give --prompts a file.")
-    sudoku, where = isinstance(codec, data.SudokuCodec), "Standard input" if name == "-" else name
-    if formats.is_json(name) or not (sudoku or formats.is_plain(name)):
-        prompts = [prompt for (prompt,) in formats.read_file(name, ["prompt"])]
-    else:
-        text = formats.as_text(sys.stdin.buffer, where) if name == "-" else formats.open_text(name)
-        with text as file:
-            lines = [line.removesuffix("\n") for line in file]
-        if isinstance(codec, data.SudokuCodec):
-            prompts = [puzzle for puzzle, _ in data.scan_puzzles(lines, codec.size, where)]
-        else:
-            prompts = [line for line in lines if line.strip()]
-    if not prompts:
-        raise UserError(f"{where} holds no prompts.")
-    return prompts
+    return named if request.prompts is None else named + read_prompts(request.prompts, size)
+
+
+def _output_format(output: str | None, asked: str | None) -> str:
+    """text, jsonl or json. A file is never written in another format than its name says."""
+    path = PurePath((output or "").lower())
+    named = formats.format_of(path) or "text"
+    if named not in ("text", "jsonl", "json") or path.suffix in _MARKUP:
+        raise UserError(
+            f"--output={output} would not be what its name says: samples are written as text or "
+            "JSON. End the name in .txt, .jsonl or .json."
+        )
+    if asked and named not in ("text", asked):
+        raise UserError(f"--format={asked} does not fit --output={output}. Leave out --format.")
+    return asked or named
 
 
 def _check_destinations(names: list[str]) -> None:
@@ -95,20 +108,27 @@ def _check_destinations(names: list[str]) -> None:
     for name, file in zip(names, files, strict=True):
         if file.exists():
             raise UserError(f"{name!r} exists already. Choose a new file's name.")
-        if file.suffix == ".gz":
-            raise UserError(f"{name} would not be compressed. Leave out the .gz, or pipe to gzip.")
+        if file.suffix.lower() in COMPRESSIONS:
+            raise UserError(f"{name} would not be compressed. Leave out the {file.suffix}.")
     for file in files if devices.is_leader() else ():
         paths.write_atomically(trial := file.with_name(f".{file.name}.trial"), "")
         trial.unlink()
 
 
-def _json_lines(samples: Samples, prompts: Sequence[str]) -> str:
+def _as_text(texts: Sequence[str]) -> str:
+    """A blank line parts the samples. Where one has blank lines itself, each gets a heading."""
+    if len(texts) > 1 and any(re.search(r"^\s*$", text, re.MULTILINE) for text in texts):
+        texts = [f"--- sample {n} of {len(texts)} ---\n{text}" for n, text in enumerate(texts, 1)]
+    return "\n\n".join(texts)
+
+
+def _json_lines(samples: Samples, prompts: Sequence[str]) -> list[str]:
     if not prompts and isinstance(samples.codec, data.SudokuCodec):
         prompts = [samples.codec.puzzle(row) for row in samples.templates]
     prompts = prompts or [samples.codec.decode(row[row != FREE]) for row in samples.templates]
     rows = zip(prompts, samples.text, samples.tokens.tolist(), samples.passes.tolist(), strict=True)
     keys = ("prompt", "text", "tokens", "passes")
-    return "\n".join(json.dumps(dict(zip(keys, row, strict=True))) for row in rows)
+    return [json.dumps(dict(zip(keys, row, strict=True))) for row in rows]
 
 
 def _save_page(page: str, job: Job, name: str | None, step: int) -> None:

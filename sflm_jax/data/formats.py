@@ -1,27 +1,43 @@
-"""Reads records from one text, JSON Lines or Parquet file, in bounded memory."""
+"""Reads records from one text, JSON, CSV or Parquet file. Its name tells its format."""
 
-import contextlib
+import csv
 import dataclasses
-import gzip
-import io
 import itertools
 import json
-import os
+import numbers
 import re
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
 
-from sflm_jax.data.buckets import bucket
-from sflm_jax.errors import UserError
+from sflm_jax.data.streams import COMPRESSIONS, not_text, open_bytes, open_text
+from sflm_jax.errors import UserError, first_line
 from sflm_jax.paths import PathLike
 
 Record = tuple[str, ...]
 
+_SUFFIXES = {
+    "text": ".txt .md .rst .py",
+    "jsonl": ".jsonl .ndjson .jsonlines",
+    "json": ".json",
+    "csv": ".csv",
+    "tsv": ".tsv .tab",
+    "parquet": ".parquet",
+    "other": ".xlsx .xls .ods .numbers .docx .doc .odt .rtf .pdf .arrow .feather .npy .npz .pkl "
+    ".zip .tar .tgz .7z .rar .lz4",
+}
+_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+
 _FRAGMENT_CHARACTERS = 2**16
 # Tokenizers split between a word and the space after it anyway, so a cut there changes no token.
 _UP_TO_LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
+_MOST_CHARACTERS = 2**30  # Of a JSON line, a JSON array or a CSV cell, which are read whole.
+_BOUNDARY = "<|endoftext|>"
+_BOUNDARY_LINE = re.compile(rf"\n[ \t]*{re.escape(_BOUNDARY)}[ \t]*(?=\n)")
+# How files begin that decode as UTF-8 but are not plain text.
+_JSON_START = re.compile(r"""\s*(\[\s*)?\{\s*["'][^"'\n]*["']\s*:|\s*\[\s*"[^\n]*"\s*[,\]]""")
+_TABLE_START = re.compile(r'\s*+(?P<header>(?:"?\w[\w -]*+"?)?(?:[,;\t]"?\w[\w -]*+"?)++)\n')
+_OTHER_START = ("%PDF-", "{\\rtf", "version https://git-lfs.github.com/spec/")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,57 +51,57 @@ class Fragment(str):
     """Part of a long document, which goes on in the next record."""
 
 
-def read_file(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
-    """The file's records. Its name tells its format."""
-    if is_json(path):
-        return _read_json_lines(path, columns)
-    if _suffix(path) == ".parquet":
-        return _read_parquet(path, columns)
-    if not is_plain(path):
-        raise UserError(f"Cannot read a table such as {path}. Save it as .jsonl or .parquet.")
-    if len(columns) > 1:
-        raise UserError(f"{path} is plain text, without columns {columns}. Use .jsonl or .parquet.")
-    return _read_text(path)
-
-
-def is_json(path: PathLike) -> bool:
-    return _suffix(path) in (".jsonl", ".ndjson", ".json")
+def format_of(path: PathLike) -> str | None:
+    """A key of `_SUFFIXES`, by the last suffix that is known: a.jsonl.00 is JSON Lines."""
+    suffixes = reversed(PurePath(str(path).lower()).suffixes)
+    return next((_FORMATS[suffix] for suffix in suffixes if suffix in _FORMATS), None)
 
 
 def is_plain(path: PathLike) -> bool:
-    return not is_json(path) and _suffix(path) not in (
-        ".parquet",
-        ".csv",
-        ".tsv",
-        ".xlsx",
-        ".arrow",
-    )
+    return format_of(path) in ("text", None)
 
 
 def is_data_file(name: str) -> bool:
-    """Whether a file found in a folder belongs to the corpus, unlike a README.md or metadata."""
-    return _suffix(name) in (".txt", ".jsonl", ".ndjson", ".parquet")
+    """Whether a file found in a folder belongs to the corpus. JSON and CSV are often metadata."""
+    path = PurePath(name.lower())
+    suffix = (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
+    return suffix == ".txt" or _FORMATS.get(suffix) in ("jsonl", "parquet")
 
 
-@contextlib.contextmanager
-def open_text(path: PathLike) -> Iterator[TextIO]:
-    """Opens UTF-8 text, gzipped if it is named so, dropping a BOM and normalising line ends."""
-    with _open(path) as file:
-        unzipped: Any = (
-            gzip.GzipFile(mode="rb", fileobj=file) if str(path).lower().endswith(".gz") else file
+def read_file(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
+    """The text in the given columns, row by row; or the documents of plain text."""
+    if not is_plain(path):
+        return (select(row, columns, where) for where, row in read_rows(path, columns))
+    if len(columns) > 1:
+        raise UserError(
+            f"{path} is named as plain text, which has no columns {list(columns)}. "
+            "Give a .jsonl, .json, .csv, .tsv or .parquet file."
         )
-        with as_text(unzipped, path) as text:
-            yield text
+    return _read_text(path, columns[0])
 
 
-@contextlib.contextmanager
-def as_text(file: BinaryIO, name: PathLike) -> Iterator[TextIO]:
-    try:
-        with io.TextIOWrapper(file, "utf-8-sig") as text:
-            yield text
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise UserError(f"{name} is not UTF-8 near {near!r}. Save it as UTF-8.") from error
+def read_rows(path: PathLike, columns: Sequence[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each row of a file that is not plain text, after its place, such as "a.csv, line 2"."""
+    match format_of(path):
+        case "jsonl" | "json":
+            return _read_json_rows(path, columns)
+        case "csv" | "tsv":
+            return _read_csv_rows(path, columns)
+        case "parquet":
+            return _read_parquet(path, columns)
+    raise _unreadable(path)
+
+
+def read_values(path: PathLike) -> Iterator[tuple[str, Any]]:
+    """Like `read_rows`, whatever the columns. A CSV row is a list, and so is its header."""
+    match format_of(path):
+        case "jsonl" | "json":
+            return _read_json(path)
+        case "csv" | "tsv":
+            return _read_csv(path)
+        case "parquet":
+            return _read_parquet(path)
+    raise _unreadable(path)
 
 
 def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record:
@@ -93,11 +109,11 @@ def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record
     texts = []
     for column in columns:
         if column not in row:
-            raise UserError(
-                f"{where} has no column {column!r}, only {list(row)}. To train, name the right "
-                "one in data.text_column, or for pairs data.prompt_column and data.answer_column."
-            )
+            _require(row, columns, where)
         value = "" if row[column] is None else row[column]
+        # A number may be an answer, but a column of them is no corpus.
+        if type(value) is not str and len(columns) > 1 and _is_whole(value):
+            value = str(int(value))
         try:
             text = value.decode() if isinstance(value, bytes) else value
             if not text.isascii():
@@ -105,79 +121,190 @@ def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record
         except (AttributeError, UnicodeError):
             raise UserError(
                 f"{where}: {column!r} is {value!r:.60}, which is not valid text. "
-                "Mend or remove the row, or choose another column."
+                "Store it as a string, remove the row, or choose another column."
             ) from None
         texts.append(text)
     return tuple(texts)
 
 
-@contextlib.contextmanager
-def _open(path: PathLike) -> Iterator[BinaryIO]:
-    try:
-        if str(path).startswith("gs://"):
-            with bucket(path) as storage, storage.open(str(path)) as file:
-                yield file
-        else:
-            with open(os.path.expanduser(path), "rb") as file:
-                yield file
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UserError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
+def check_plain(start: str, name: PathLike, column: str) -> None:
+    """Refuses a file whose start shows that it is not the plain text that its name suggests."""
+    if "\0" in start:
+        raise not_text(f"{name} holds NUL bytes, so it is not plain text")
+    if start.startswith(_OTHER_START):
+        raise UserError(f"{name} begins {start[:30]!r}, so it is not plain text. Give the text.")
+    # A name such as .txt or .py is believed, unless the file has the very column that is wanted.
+    unnamed = format_of(name) is None
+    if _JSON_START.match(start) and (unnamed or f'"{column}":' in start):
+        kind = "JSON, and end its name in .jsonl or .json"
+    elif (table := _TABLE_START.match(start)) and (
+        column in re.split('[,;\t"]', table["header"]) or (unnamed and " " not in table["header"])
+    ):
+        kind = "a table, and end its name in .csv or .tsv"
+    else:
+        return
+    raise UserError(
+        f"{name} is named as plain text, but begins {start.strip()[:60]!r}. Check that it is "
+        f"{kind}; or, to use it as it stands, put its text in a .jsonl file's {column!r} column."
+    )
 
 
-def _suffix(path: PathLike) -> str:
-    return Path(str(path).lower().removesuffix(".gz")).suffix
-
-
-def _read_text(path: PathLike) -> Iterator[Record]:
+def _read_json(path: PathLike) -> Iterator[tuple[str, Any]]:
+    """The place and value of each line of JSON Lines, or of each item of one JSON array."""
     with open_text(path) as file:
-        # Blank lines at the two ends are an editor's doing, not part of the document.
-        text = file.read(_FRAGMENT_CHARACTERS).lstrip("\n")
-        if "\0" in text:
-            raise UserError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
-        while more := file.read(_FRAGMENT_CHARACTERS):
-            cut = match.end() if (match := _UP_TO_LAST_WORD_END.match(text)) else len(text)
-            yield (Fragment(text[:cut]),)
-            text = text[cut:] + more
-        yield (text.rstrip(),)
-
-
-def _read_json_lines(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
+        first = True
+        for number, line in enumerate(iter(lambda: file.readline(_MOST_CHARACTERS + 1), ""), 1):
             if line.isspace():
                 continue
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            if not isinstance(row, dict):
-                raise UserError(
-                    f"{path}, line {number} is not a JSON object: {line.strip()[:60]!r}. "
-                    'Write one whole object a line, such as {"text": "..."}.'
-                )
-            yield select(row, columns, f"{path}, line {number}")
+            if first and re.match(r"\s*(\[|\{\s*$)", line):  # One value, which may span lines.
+                whole = _parse_json(line + file.read(_MOST_CHARACTERS), path, number)
+                items = enumerate(whole if isinstance(whole, list) else [whole], 1)
+                yield from ((f"{path}, item {index}", item) for index, item in items)
+                return
+            first = False
+            yield f"{path}, line {number}", _parse_json(line, path, number)
 
 
-def _read_parquet(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
+def _read_csv(path: PathLike) -> Iterator[tuple[str, list[str]]]:
+    """The place and cells of each row, the header included."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CHARACTERS))
+    with open_text(path) as file:
+        number, top = next(((n, line) for n, line in enumerate(file, 1) if line.strip()), (1, ""))
+        # Where the comma is the decimal mark, spreadsheets write a .csv with semicolons.
+        delimiter = "\t" if format_of(path) == "tsv" else max(",;\t", key=top.count)
+        reader = csv.reader(itertools.chain([top], file), delimiter=delimiter, strict=True)
+        where = f"{path}, line {number}"
+        try:
+            for cells in reader:
+                yield where, cells
+                where = f"{path}, line {number + reader.line_num}"
+        except csv.Error as error:
+            raise UserError(
+                f"{where}: the row is cut off or badly quoted ({error}). Put a cell that holds "
+                'quotes in quotes, and double its own: "He said ""no""."'
+            ) from None
+
+
+def _read_parquet(
+    path: PathLike, columns: Sequence[str] | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The place and the given columns, or all, of each row."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    with _open(path) as raw:
+    with open_bytes(path) as raw:
         try:
             # Buffered reads keep memory flat even when the file is one huge row group.
-            file = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-            select(dict.fromkeys(file.schema_arrow.names), columns, str(path))
-            first = 1
-            for batch in file.iter_batches(256, columns=list(set(columns)), use_threads=False):
-                texts = [batch[column].to_pylist() for column in columns]
-                if set(map(type, itertools.chain(*texts))) == {str}:  # Nothing to check or mend.
-                    yield from zip(*texts, strict=True)
-                else:
-                    for number, row in enumerate(batch.to_pylist(), first):
-                        yield select(row, columns, f"{path}, row {number}")
-                first += len(batch)
+            file = pq.ParquetFile(
+                raw, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
+            _require(file.schema_arrow.names, columns or (), str(path))
+            wanted = columns and list(set(columns))
+            batches = file.iter_batches(256, columns=wanted, use_threads=False)
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(
-                f"Cannot read {path} as Parquet ({error}). Get a whole copy."
+                f"Cannot read {path} as Parquet ({first_line(error)}). Get a whole copy."
             ) from error
+
+
+def _read_text(path: PathLike, column: str) -> Iterator[Record]:
+    """Documents, without the blank lines at their ends, which are an editor's doing."""
+    with open_text(path) as file:
+        check_plain(more := file.read(_FRAGMENT_CHARACTERS), path, column)
+        text, inside, found = "\n", False, False
+        while True:
+            *ended, text = _BOUNDARY_LINE.split(text + (more or f"\n{_BOUNDARY}\n"))
+            for end in ended:
+                if inside or end.strip():
+                    yield ((end if inside else end.lstrip("\n")).rstrip(),)
+                    inside, found = False, True
+            if not more:
+                break
+            # What may turn out to be a boundary, or the blank lines before one, is held back.
+            part = text.rstrip()[: -len(_BOUNDARY)].rstrip()
+            if part and len(text) > _FRAGMENT_CHARACTERS:
+                part = match.group() if (match := _UP_TO_LAST_WORD_END.match(part)) else part
+                yield (Fragment(part if inside else part.lstrip("\n")),)
+                text, inside = text[len(part) :], True
+            more = file.read(max(_FRAGMENT_CHARACTERS, len(text)))  # Linear in a long blank run.
+        if not found:
+            yield ("",)  # So that the file is counted among the records without text.
+
+
+def _read_json_rows(path: PathLike, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for where, value in _read_json(path):
+        if isinstance(value, str) and len(columns) == 1:
+            value = {columns[0]: value}
+        if not isinstance(value, dict):
+            example = json.dumps(dict.fromkeys(columns, "..."))
+            raise UserError(f"{where} is not a JSON object: {value!r:.60}. Write it as {example}.")
+        yield where, value
+
+
+def _parse_json(text: str, path: PathLike, line: int) -> Any:
+    if len(text) > _MOST_CHARACTERS:
+        cause = f"it has more than {_MOST_CHARACTERS:,} characters"
+    else:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            place = min(error.pos, len(text.rstrip()))
+            line += text.count("\n", 0, place)
+            cause = f"{error.msg}, near {text[max(place - 30, 0) : place + 30].strip()!r}"
+        except RecursionError:
+            cause = "it is nested too deeply"
+        except ValueError as error:  # A number of thousands of digits.
+            cause = str(error).partition(":")[0]
+    raise UserError(
+        f"{path}, line {line} cannot be read as JSON ({cause}). "
+        "Write one whole object a line, or one array of objects."
+    )
+
+
+def _read_csv_rows(path: PathLike, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    header: list[str] = []
+    for where, cells in _read_csv(path):
+        if not any(map(str.strip, cells)) and not len(cells) == len(header) == 1:
+            continue  # A blank row. In a table of one column, "" is a record without text.
+        if not header:
+            _require(header := cells, columns, f"The header in {where}")
+        elif cells == header:
+            raise UserError(f"{where} repeats the header. Remove it.")
+        elif len(cells) != len(header):
+            raise UserError(
+                f"{where} has {len(cells)} cell(s), but the header has {len(header)}. Put quotes "
+                "round a cell that holds a separator or a line break, and check the file is whole."
+            )
+        else:
+            yield where, dict(zip(header, cells, strict=True))
+
+
+def _require(names: Collection[str], columns: Sequence[str], where: str) -> None:
+    for column in columns:
+        if (count := list(names).count(column)) > 1:
+            raise UserError(f"{where} has {count} columns named {column!r}. Rename all but one.")
+        if not count:
+            way_out = f"Rename the right one to {column!r}"
+            if len(columns) > 1:
+                way_out += ", or to train, name it in data.prompt_column or data.answer_column"
+            elif column != "prompt":  # No setting names the column of a prompt file.
+                way_out += ", or name it in data.text_column"
+            raise UserError(
+                f"{where} has no column {column!r}, only {list(names)!r:.300}. {way_out}."
+            )
+
+
+def _unreadable(path: PathLike) -> UserError:
+    return UserError(
+        f"{path} is of a kind that is not read. Unpack it if it is an archive, or else save it "
+        "as .txt, .jsonl, .csv or .parquet."
+    )
+
+
+def _is_whole(value: Any) -> bool:
+    """Floats count because pandas turns a column of integers with a gap into them."""
+    if isinstance(value, float):
+        return value.is_integer() and abs(value) < 2**53  # Larger ones have lost digits.
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

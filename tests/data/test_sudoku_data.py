@@ -1,6 +1,7 @@
 """The generator, solver, layouts and puzzle files, against slow and obvious versions."""
 
 import dataclasses
+import itertools
 import json
 import random
 import subprocess
@@ -8,15 +9,19 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from sflm_jax import data
+from sflm_jax.data.puzzles import read_solved_puzzles
 from sflm_jax.errors import UserError
 from sflm_jax.tokens import FREE
 
 SHARED = Path(__file__).parents[3] / "shared/data/sudoku"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"no real puzzles at {SHARED}")
 PUZZLE, SOLUTION = "1004001020030320", "1234341221434321"
+OTHER, ITS_SOLUTION = "0001002003004000", "3241142323144132"
 
 
 def peers(size):
@@ -186,6 +191,8 @@ def test_a_grid_is_drawn_with_its_boxes():
     "text",
     [
         PUZZLE.replace("0", "."),
+        PUZZLE.replace("0", "-"),
+        "1 - | - 4\n- - | 1 -\n----+----\n2 - | - 3\n- 3 | 2 -",
         f"a7f3 {PUZZLE}  7.2",
         f'"{SOLUTION}";"{PUZZLE}"',
         " ".join(PUZZLE),
@@ -217,9 +224,82 @@ def test_a_spreadsheet_export_gives_puzzles_and_solutions(tmp_path):
         ("7" + PUZZLE[1:], "digit 7"),
         ("1004\n0010\n2003", "after 3 rows"),
         ("", "no puzzles"),
+        (SOLUTION, "line 1: .* no blanks"),
+        (f"{PUZZLE}\n{SOLUTION}\n{SOLUTION}", "line 3: .* no blanks"),
+        (f"{PUZZLE}\n{OTHER}\n{SOLUTION}", "line 3: .* does not solve"),
+        (f"{PUZZLE} {OTHER}", "2 grids with blanks"),
+        (f"{PUZZLE.replace('0', 'x')},{SOLUTION}", "line 1"),
+        (f"easy {PUZZLE.replace('0', '?')}\n{OTHER}", "line 1"),
+        (f"{PUZZLE.replace('0', '#')[1:]}\n{OTHER}", "line 1"),
+        (f"easy,1.004E+15\neasy,{OTHER}", "line 1: .* format the cells as text"),
+        (f"{PUZZLE}\n#VALUE!", "line 2"),
+        (f"easy,{int('000000' + OTHER[6:])}\neasy,{PUZZLE}", "line 1"),
+        ("1234,102003032001", "line 1"),  # An id makes up for the lost zeros.
+        (f"1xx4\nxx1x\n2xx3\nx32x\n{OTHER}", "line 1"),
+        (f"1004\n0010\nGrid 2\n{OTHER}", "line 3: .* as row 3"),
+        ("11" + PUZZLE[2:], "occurs twice"),
     ],
 )
 def test_a_damaged_puzzle_is_named_and_never_skipped(tmp_path, text, message):
     (path := tmp_path / "puzzles.txt").write_text(text)
     with pytest.raises(UserError, match=message):
         data.read_puzzles(path, 4)
+
+
+def rows_of(grid):
+    return [[int(digit) for digit in grid[i : i + 4]] for i in range(0, 16, 4)]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "entry", "end"),
+    [
+        ("a.txt", "# Saved 2024-03-01 12:00:00\n", lambda p, s: f"{p}\n{s}\n", ""),
+        ("a.txt", "", lambda p, s: f"Puzzle 7\n{p}\nSolution:\n{s}\n\n", ""),
+        ("a.txt", "", lambda p, s: f"{data.format_grid(p)}\n\n{data.format_grid(s)}\n\n", ""),
+        ("a.txt", "", lambda p, s: f"#1 {p} {s}\n", ""),
+        ("a.csv", "puzzle,solution\n", lambda p, s: f"{p.replace('0', '-')},{s}\n", ""),
+        ("a.csv", "sep=;\nid;quiz;answer\n", lambda p, s: f'1;"=""{p}""";\'{s}\n', ";;\n"),
+        ("a.csv", "", lambda p, s: f'"{data.format_grid(p)}",{s},"easy, they say"\n', ""),
+        ("a.csv", "", lambda p, s: f"{','.join(p)}\n{','.join(s)}\n", ""),
+        ("a.tsv", "", lambda p, s: f"{s}\t{p}\t7.2\n", ""),
+        ("a.jsonl", "", lambda p, s: json.dumps({"q": rows_of(p), "a": int(s)}) + "\n", ""),
+        ("a.jsonl", "", lambda p, s: json.dumps({"puzzle": p, "solution": s, "x": p}) + "\n", ""),
+        ("a.json", "[", lambda p, s: json.dumps([rows_of(p), rows_of(s)], indent=1) + ",", "[]]"),
+    ],
+)
+def test_a_solution_stays_with_its_puzzle(tmp_path, name, start, entry, end):
+    pairs = [(PUZZLE, SOLUTION), (OTHER, ITS_SOLUTION)]
+    text = start + "".join(itertools.starmap(entry, pairs)) + end
+    (path := tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert data.read_puzzles(path, 4) == pairs
+
+
+def test_every_row_of_a_table_must_hold_a_puzzle(tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"level,puzzle\neasy,{PUZZLE}\nhard,\n")
+    with pytest.raises(UserError, match="line 3"):
+        data.read_puzzles(path, 4)
+    pq.write_table(pa.table({"puzzle": [PUZZLE, None]}), path := tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="row 2"):
+        data.read_puzzles(path, 4)
+
+
+def test_only_puzzles_with_one_solution_are_scored_and_each_once(tmp_path):
+    rows = list(map("".join, itertools.permutations("1234")))
+    halves = [a + b for a in rows for b in rows if len({*a[:2], *b[:2]}) == 4]
+    grids = [a + b for a in halves for b in halves if all(len({*(a + b)[i::4]}) == 4 for i in range(4))]
+    assert len(grids) == 288
+    rng, path, outcomes = random.Random(0), tmp_path / "a.txt", set()
+    for grid in rng.sample(grids, 60):
+        puzzle = "".join(digit if rng.random() < 0.4 else "0" for digit in grid)
+        fitting = [g for g in grids if all(p in ("0", d) for p, d in zip(puzzle, g, strict=True))]
+        path.write_text(f"{PUZZLE}\n{puzzle} {grid}\n{PUZZLE}")
+        outcomes.add(len(fitting) == 1)
+        if len(fitting) == 1:
+            assert read_solved_puzzles(path, 4) == [(PUZZLE, SOLUTION), (puzzle, grid)]
+        else:
+            with pytest.raises(UserError, match="line 2: the puzzle has several solutions"):
+                read_solved_puzzles(path, 4)
+    assert outcomes == {True, False}
+    path.write_text("1200000000300040")
+    with pytest.raises(UserError, match="line 1: the puzzle has no solution"):
+        read_solved_puzzles(path, 4)

@@ -1,0 +1,98 @@
+"""Opens a file on disk or in a bucket, as bytes or as text, and explains any failure."""
+
+import contextlib
+import io
+import lzma
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any, BinaryIO, TextIO
+
+import fsspec.compression
+
+from sflm_jax.data.buckets import bucket
+from sflm_jax.errors import UserError
+from sflm_jax.paths import PathLike
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+# Not .zip, of which fsspec would read the first member alone.
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+
+
+@contextlib.contextmanager
+def open_bytes(path: PathLike) -> Iterator[Any]:
+    try:
+        if str(path).startswith("gs://"):
+            with bucket(path) as storage:
+                remote = storage.open(str(path))
+            with remote, io.BufferedReader(_BucketFile(remote, path), 2**20) as file:
+                yield file
+        else:
+            with open(os.path.expanduser(path), "rb") as local:
+                yield local
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(
+            f"Cannot read {path}: {reason}. Check the name, and that the file is whole."
+        ) from error
+
+
+@contextlib.contextmanager
+def open_text(path: PathLike) -> Iterator[TextIO]:
+    """Opens UTF-8 text, decompressing it as its name says."""
+    with open_bytes(path) as file:
+        if compression := COMPRESSIONS.get(PurePath(path).suffix.lower()):
+            if not file.peek(1):  # gzip would accept it.
+                raise EOFError("the archive has no bytes")
+            file = fsspec.compression.compr[compression](file, mode="rb")
+            if compression in ("bz2", "xz"):
+                # Otherwise Python takes a damaged later stream for the end of the file.
+                file._buffer.raw._trailing_error = ()
+        with as_text(file, path) as text:
+            yield text
+
+
+@contextlib.contextmanager
+def as_text(file: BinaryIO, name: PathLike) -> Iterator[TextIO]:
+    """Decodes UTF-8, dropping a BOM and normalising line ends."""
+    try:
+        with io.TextIOWrapper(file, "utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise not_text(f"{name} is not UTF-8 near {near!r}") from error
+
+
+def not_text(cause: str) -> UserError:
+    return UserError(
+        f"{cause}. If it is text, save it as UTF-8. If it is compressed or Parquet, end its name "
+        "in .gz, .bz2, .xz, .zst or .parquet."
+    )
+
+
+class _BucketFile(io.RawIOBase):
+    """Reads under `bucket`, so that a network fault is never taken for damage, or the reverse."""
+
+    def __init__(self, file: BinaryIO, path: PathLike) -> None:
+        self._file, self._path = file, path
+
+    def readinto(self, buffer: Any) -> int:
+        with bucket(self._path):
+            content = self._file.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
