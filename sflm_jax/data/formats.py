@@ -157,7 +157,9 @@ def _read_json(path: PathLike) -> Iterator[tuple[str, Any]]:
             if line.isspace():
                 continue
             if first and re.match(r"\s*(\[|\{\s*$)", line):  # One value, which may span lines.
-                whole = _parse_json(line + file.read(_MOST_CHARACTERS), path, number)
+                pieces = iter(lambda: file.read(2**20), "")  # One read would reserve the limit.
+                rest = itertools.islice(pieces, _MOST_CHARACTERS // 2**20 + 1)
+                whole = _parse_json("".join([line, *rest]), path, number)
                 items = enumerate(whole if isinstance(whole, list) else [whole], 1)
                 yield from ((f"{path}, item {index}", item) for index, item in items)
                 return
@@ -172,7 +174,9 @@ def _read_csv(path: PathLike) -> Iterator[tuple[str, list[str]]]:
         number, top = next(((n, line) for n, line in enumerate(file, 1) if line.strip()), (1, ""))
         # Where the comma is the decimal mark, spreadsheets write a .csv with semicolons.
         delimiter = "\t" if format_of(path) == "tsv" else max(",;\t", key=top.count)
-        reader = csv.reader(itertools.chain([top], file), delimiter=delimiter, strict=True)
+        spaced = 0 < top.count(delimiter) == top.count(f"{delimiter} ")
+        lines = itertools.chain([top], file)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         where = f"{path}, line {number}"
         try:
             for cells in reader:
@@ -268,8 +272,13 @@ def _read_csv_rows(path: PathLike, columns: Sequence[str]) -> Iterator[tuple[str
     for where, cells in _read_csv(path):
         if not any(map(str.strip, cells)) and not len(cells) == len(header) == 1:
             continue  # A blank row. In a table of one column, "" is a record without text.
+        if not header and cells == ["sep=", ""]:
+            continue  # A hint for Excel.
         if not header:
-            _require(header := cells, columns, f"The header in {where}")
+            header = cells
+            loose = {column.lower(): column for column in columns if column not in header}
+            names = [loose.get(name.strip().lower(), name) for name in header]
+            _require(names, columns, f"The header in {where}")
         elif cells == header:
             raise UserError(f"{where} repeats the header. Remove it.")
         elif len(cells) != len(header):
@@ -278,7 +287,7 @@ def _read_csv_rows(path: PathLike, columns: Sequence[str]) -> Iterator[tuple[str
                 "round a cell that holds a separator or a line break, and check the file is whole."
             )
         else:
-            yield where, dict(zip(header, cells, strict=True))
+            yield where, dict(zip(names, cells, strict=True))
 
 
 def _require(names: Collection[str], columns: Sequence[str], where: str) -> None:

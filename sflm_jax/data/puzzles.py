@@ -79,7 +79,8 @@ def puzzles_in_file(path: PathLike, size: int) -> list[Puzzle]:
             puzzles = puzzles_in_lines(lines, size, str(path))
     else:
         rows = ((place, _as_line(row, size)) for place, row in formats.read_values(path))
-        puzzles = _paired(_grids(rows, size, table=True), size)
+        header = formats.format_of(path) in ("csv", "tsv")
+        puzzles = _paired(_grids(rows, size, titles=header, table=True), size)
     if not puzzles:
         raise UserError(f"{path} holds no puzzles. {_hint(size)}")
     return puzzles
@@ -113,7 +114,7 @@ def _as_line(row: Any, size: int) -> str:
     if isinstance(row, dict):
         named = "puzzle" in row or "prompt" in row
         row = [v for k, v in row.items() if not named or k in ("puzzle", "prompt", "solution")]
-        row = row if any(row) else ["null"]
+        row = row if any(row) else [None]  # An empty record is no blank line.
     values = row if isinstance(row, list) else [row]
     texts = (
         value if isinstance(value, str) else json.dumps(value, default=str) for value in values
@@ -138,11 +139,11 @@ def _is_rule(line: str) -> bool:
 
 
 def _grids(
-    lines: Iterable[tuple[str, str]], size: int, *, table: bool = False
+    lines: Iterable[tuple[str, str]], size: int, *, titles: bool = True, table: bool = False
 ) -> Iterator[tuple[str, list[str]]]:
     """The grids on each line, or the one grid on several, after the place where they begin."""
     rows: list[str] = []  # Of a grid that spans several lines.
-    first, titles = "", True
+    first = ""
     for place, line in lines:
         line = unicodedata.normalize("NFKC", line).strip()  # Full-width digits, and "…" for dots.
         fields = _FIELD.findall(line)

@@ -76,6 +76,8 @@ def prepare(tmp_path):
         ("a.csv", table()),
         ("a.csv", b"\xef\xbb\xbf\r\n" + table(delimiter=";") + b";;\r\n"),
         ("a.csv.gz", gzip.compress(table(quoting=csv.QUOTE_ALL, lineterminator="\r\r\n"))),
+        ("a.csv", b"sep=;\n" + table(delimiter=";").replace(b"question", b"Question ")),
+        ("a.csv", table(delimiter="|").replace(b"|", b", ")),
         ("a.tsv", table(delimiter="\t")),
         ("a.parquet", parquet({"question": TEXTS, "answer": np.arange(len(TEXTS), dtype=float)})),
     ],

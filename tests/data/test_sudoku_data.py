@@ -278,15 +278,17 @@ def test_every_row_of_a_table_must_hold_a_puzzle(tmp_path):
     (path := tmp_path / "a.csv").write_text(f"level,puzzle\neasy,{PUZZLE}\nhard,\n")
     with pytest.raises(UserError, match="line 3"):
         data.read_puzzles(path, 4)
-    pq.write_table(pa.table({"puzzle": [PUZZLE, None]}), path := tmp_path / "a.parquet")
-    with pytest.raises(UserError, match="row 2"):
+    pq.write_table(pa.table({"puzzle": [None, PUZZLE]}), path := tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="row 1"):
         data.read_puzzles(path, 4)
 
 
 def test_only_puzzles_with_one_solution_are_scored_and_each_once(tmp_path):
     rows = list(map("".join, itertools.permutations("1234")))
     halves = [a + b for a in rows for b in rows if len({*a[:2], *b[:2]}) == 4]
-    grids = [a + b for a in halves for b in halves if all(len({*(a + b)[i::4]}) == 4 for i in range(4))]
+    grids = [
+        a + b for a in halves for b in halves if all(len({*(a + b)[i::4]}) == 4 for i in range(4))
+    ]
     assert len(grids) == 288
     rng, path, outcomes = random.Random(0), tmp_path / "a.txt", set()
     for grid in rng.sample(grids, 60):
