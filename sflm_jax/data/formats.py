@@ -219,7 +219,9 @@ def _read_text(path: PathLike, column: str) -> Iterator[Record]:
         check_plain(more := file.read(_FRAGMENT_CHARACTERS), path, column)
         text, inside, found = "\n", False, False
         while True:
-            *ended, text = _BOUNDARY_LINE.split(text + (more or f"\n{_BOUNDARY}\n"))
+            text += more or f"\n{_BOUNDARY}\n"
+            # Looking for one character is many times faster than the regular expression.
+            *ended, text = _BOUNDARY_LINE.split(text) if "|" in text else [text]
             for end in ended:
                 if inside or end.strip():
                     yield ((end if inside else end.lstrip("\n")).rstrip(),)

@@ -171,11 +171,14 @@ def _grids(
 
 
 def _is_title(line: str, size: int) -> bool:
-    """Whether the line has words, and too few digits to be what is left of a grid or a row."""
-    digits = sum(map(str.isdigit, line))
+    """Whether the line has words, and too few cells to be what is left of a grid or a row."""
     runs = [run for run in re.findall(r"[0-9._*]+", line) if run.strip("._*")]
-    longest = max(map(len, runs), default=0)
-    return bool(_WORD.search(line)) and digits <= size**2 / 2 and longest < max(size, 6)
+    return (
+        bool(_WORD.search(line))
+        and len(re.findall(r"[0-9.]", line)) < max(_FEWEST_CLUES[size], 9)  # A date has 8.
+        and all(len(run) < max(size, 6) for run in runs)
+        and sum(len(field) == 1 for field in _FIELD.findall(line)) <= size
+    )
 
 
 def _digits(cells: str, size: int, place: str) -> str:

@@ -237,6 +237,7 @@ def test_a_spreadsheet_export_gives_puzzles_and_solutions(tmp_path):
         ("1234,102003032001", "line 1"),  # An id makes up for the lost zeros.
         (f"1xx4\nxx1x\n2xx3\nx32x\n{OTHER}", "line 1"),
         (f"1004\n0010\nGrid 2\n{OTHER}", "line 3: .* as row 3"),
+        (f"Easy: {' '.join(OTHER.replace('0', '-'))}\n{PUZZLE}", "line 1"),
         ("11" + PUZZLE[2:], "occurs twice"),
     ],
 )
