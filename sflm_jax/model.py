@@ -21,7 +21,7 @@ from sflm_jax.methods import Method
 from sflm_jax.methods.base import Moves
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
-from sflm_jax.prompts import Prompt, templates
+from sflm_jax.prompts import Prompt, Template, templates
 from sflm_jax.recipes import spelled_out
 from sflm_jax.samples import SampleOptions, Samples
 from sflm_jax.sharding import MeshSettings
@@ -78,7 +78,7 @@ class LanguageModel:
 
     def templates(
         self, prompts: Iterable[Prompt], options: SampleOptions, names: Sequence[str] | None = None
-    ) -> Int[np.ndarray, "b l"]:
+    ) -> list[Template]:
         """`names` are for error messages, such as "prompts.txt, line 5"."""
         length = options.length or self.codec.length
         if not 2 <= length <= self.codec.length:
@@ -108,20 +108,46 @@ class LanguageModel:
 
     def fill(
         self,
-        rows: Int[np.ndarray, "b l"],
+        rows: Sequence[Template] | Int[np.ndarray, "b l"],
         options: SampleOptions,
         initial: ArrayLike | None = None,
         trajectory: bool = False,
     ) -> Samples:
-        """Generates the FREE positions of templates."""
+        """Generates the FREE positions of templates, or of bare rows of ids."""
+        used = [row if isinstance(row, Template) else Template(row) for row in rows]
+        length = len(used[0].row) if used else options.length or self.codec.length
+        given = np.array([template.row for template in used], np.int32).reshape(-1, length)
         if initial is not None:
             if self.net.network.wiring.causal:
                 raise UserError("This method starts from no noise, so it takes no `initial`.")
-            initial = self._checked(initial, "initial", rows.shape)
+            initial = self._checked(initial, "initial", given.shape)
+        integrate = functools.partial(self._integrate, given, options, initial, trajectory)
+        tokens, passes, frames = integrate(np.arange(len(used)))
+        if again := [i for i, one in enumerate(used) if one.needs_fallback(self.codec, tokens[i])]:
+            for i in again:
+                used[i] = used[i].fallback or used[i]
+                given[i] = used[i].row
+            tokens[again], more_passes, new_frames = integrate(np.array(again))
+            passes[again] += more_passes
+            for old, new in zip(frames or (), new_frames or (), strict=True):
+                old[again] = new
+        text = [one.text(self.codec, row) for one, row in zip(used, tokens, strict=True)]
+        return Samples(text, tokens, passes, frames, given, self.codec)
+
+    def _integrate(
+        self,
+        rows: Int[np.ndarray, "b l"],
+        options: SampleOptions,
+        initial: np.ndarray | None,
+        trajectory: bool,
+        chosen: Int[np.ndarray, " n"],
+    ) -> tuple[np.ndarray, np.ndarray, Any]:
+        """The tokens, passes and frames of the chosen rows."""
         learned = self.learned if options.schedule == "learned" else None
         integrate = functools.partial(sampling.integrate, self.method, self.net, learned)
         decoding, moves, parts = options.decoding(), options.moves(), []
-        for index, real in self.batches(len(rows), rows.shape[1], options.batch_size):
+        for among_chosen, real in self.batches(len(chosen), rows.shape[1], options.batch_size):
+            index = chosen[among_chosen].astype(np.int32)
             batch = (index, rows[index], None if initial is None else initial[index])
             with self.computing():
                 places, template, first = sharding.put_batch(batch, self.mesh)
@@ -130,9 +156,7 @@ class LanguageModel:
             fetched = jax.tree.map(sharding.fetch, (out.tokens, out.passes, out.frames))
             parts.append(jax.tree.map(operator.itemgetter(real), fetched))
         empty = [(rows, np.zeros(0, int), None)]
-        tokens, passes, frames = jax.tree.map(lambda *x: np.concatenate(x), *parts or empty)
-        text = [self.codec.decode(row) for row in tokens]
-        return Samples(text, tokens, passes, frames, rows, self.codec)
+        return jax.tree.map(lambda *x: np.concatenate(x), *parts or empty)
 
     def batches(
         self, count: int, length: int, most: int | None

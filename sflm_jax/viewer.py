@@ -13,6 +13,7 @@ import numpy as np
 from sflm_jax.data import Codec, SudokuCodec
 from sflm_jax.data.shards import digest
 from sflm_jax.data.sudoku import BOX_SHAPES
+from sflm_jax.data.tokenizer import Ids
 from sflm_jax.tokens import FREE
 
 if TYPE_CHECKING:
@@ -53,7 +54,10 @@ def fragment(samples: "Samples") -> str:
             confidence.take(codec.places, -1, mode="clip"),
             f'class="grid" style="--size:{codec.size}"',
         )
-    words = [[pieces(codec, frame) for frame in sample] for sample in tokens]
+    words = [
+        [pieces(codec, frame, template) for frame in sample]
+        for sample, template in zip(tokens, templates, strict=True)
+    ]
     percent = np.round(100 * np.nan_to_num(confidence)).astype(int).tolist()
 
     def cells(sample: int) -> str:
@@ -84,28 +88,19 @@ def fragment(samples: "Samples") -> str:
     return f'<div class="{classes} tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def pieces(codec: Codec, ids: np.ndarray) -> list[str]:
+def pieces(codec: Codec, ids: np.ndarray, template: Ids = ()) -> list[str]:
     """What each position adds to the text, or the digit in each cell."""
     if isinstance(codec, SudokuCodec):
         return list(codec.solution(ids).replace("0", _UNWRITTEN))
-    marks = {
-        FREE: _UNWRITTEN,
-        codec.tokenizer.boundary: "\N{PILCROW SIGN}",
-        codec.tokenizer.pad: "",
-    }
-    found, context, shown = [], 0, 0
-    for end, token in enumerate(ids.tolist(), 1):
-        if token in marks:
-            found.append(marks[token])
-            context = shown = end
-            continue
-        # A token's spelling can depend on the one before, and a character can span several.
-        before, after = codec.decode(ids[context:shown]), codec.decode(ids[context:end])
-        if after.endswith("\N{REPLACEMENT CHARACTER}") and end - shown < 4:
-            found.append("")
-        else:
-            found.append(after[len(before) :])
-            context, shown = shown, end
+    tokenizer = codec.tokenizer
+    marks = {FREE: _UNWRITTEN, tokenizer.boundary: "\N{PILCROW SIGN}", tokenizer.pad: ""}
+    found, shown = [""] * len(ids), 0
+    for place, token in enumerate(ids[: codec.end(ids, template)].tolist()):
+        word = marks[token] if token in marks else tokenizer.spell(ids[shown : place + 1])
+        if word.endswith("\N{REPLACEMENT CHARACTER}") and place - shown < 3:
+            continue  # A character can span four tokens.
+        starts_document = not shown or ids[shown - 1] == tokenizer.boundary
+        found[place], shown = word.removeprefix(tokenizer.lead * bool(starts_document)), place + 1
     return found
 
 

@@ -1,5 +1,6 @@
 """`LanguageModel`, as a user calls it."""
 
+import copy
 import dataclasses
 
 import jax
@@ -10,6 +11,8 @@ from support import REFERENCE, reference
 import sflm_jax
 from sflm_jax import UserError, data, sampling, storage
 from sflm_jax.evaluation.validation import validation_loss
+from sflm_jax.samples import SampleOptions
+from sflm_jax.tokens import FREE
 
 FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]
 PROMPTS = [[11, 3, 4], [], [11] * 24, [11, 1, 2, 3, 4, 5, 6], []]
@@ -139,3 +142,33 @@ def test_ar_refuses_a_gap_and_logits_refuse_unknown_ids():
 
 def test_no_prompts_give_no_samples():
     assert reference("sflm_dit")[0].generate([]).text == []
+
+
+def test_withheld_whitespace_is_given_after_all_if_the_model_does_not_write_it(monkeypatch):
+    lm = copy.copy(reference("ar")[0])
+    lm.codec = data.make_codec(data.DataSettings(tokenizer="openai-community/gpt2", length=6))
+    one, two, newline, end = lm.codec.encode("One two\nend")
+    bos, pad = lm.codec.tokenizer.boundary, lm.codec.tokenizer.pad
+    follows = {bos: one, one: two, two: newline, newline: end, end: pad, pad: pad}
+
+    def recite(method, net, learned, template, *_):
+        tokens = np.array(template)
+        for row in tokens:
+            for place in np.flatnonzero(row == FREE):
+                row[place] = follows[row[place - 1]]
+        frames = sampling.Frames(tokens[:, None], np.ones_like(tokens[:, None]))
+        found = (tokens, np.ones(len(tokens), int), frames, None)
+        return sampling.Integrated(*jax.device_put(found))
+
+    monkeypatch.setattr(sampling, "integrate", recite)
+    out = lm.generate(["One", "One ", "One two\n", "One\n\n", "One two "], trajectory=True)
+    assert out.text == [*["One two\nend"] * 3, "One\n\nend", "One two \nend"]
+    assert out.passes.tolist() == [1, 1, 1, 2, 1]
+    assert out.templates[3].tolist() == [bos, one, newline, newline, FREE, FREE]
+    np.testing.assert_array_equal(out.trajectory.tokens[:, -1], out.tokens)
+
+
+def test_a_bad_puzzle_is_named():
+    lm, _ = reference("ar")
+    with pytest.raises(UserError, match=r"^a.txt, line 5: "):
+        lm.templates(["123"], SampleOptions(), ["a.txt, line 5"])

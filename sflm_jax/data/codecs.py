@@ -1,8 +1,10 @@
 """Text to ids and back for each task: all that a trained model needs to know of its data."""
 
+import functools
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from sflm_jax.data.puzzles import parse_puzzle
 from sflm_jax.data.settings import DataSettings
@@ -10,6 +12,8 @@ from sflm_jax.data.sudoku import to_array
 from sflm_jax.data.tokenizer import Ids, Tokenizer, load_tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.tokens import FREE, Vocabulary
+
+DOCUMENT_BREAK = "\n\n"  # Stands for an EOS inside a sample.
 
 
 class TextCodec:
@@ -25,13 +29,18 @@ class TextCodec:
         )
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text)
+        """The ids of a text that starts a document."""
+        return self.tokenizer.encode(text and self.tokenizer.lead + text)
 
     def encode_prompt(self, text: str) -> list[int]:
         return [self.vocabulary.bos, *self.encode(text)]
 
+    def end(self, ids: Ids, template: Ids = ()) -> int:
+        """Where a sample's text ends."""
+        return len(ids)
+
     def decode(self, ids: Ids, *, special: bool = False) -> str:
-        return self.tokenizer.decode(ids, special=special, boundary="\n\n")
+        return self.tokenizer.decode(ids, special=special, boundary=DOCUMENT_BREAK)
 
     def to_dict(self) -> dict[str, Any]:
         return {"task": self.task, "length": self.length, "tokenizer": self.tokenizer.json}
@@ -42,25 +51,71 @@ class PairsCodec:
 
     task = "pairs"
 
-    def __init__(self, *, tokenizer: Tokenizer, length: int, separator: str) -> None:
-        self.tokenizer, self.length, self.separator = tokenizer, length, separator
+    def __init__(
+        self, *, tokenizer: Tokenizer, length: int, separator: str, one_document: bool = False
+    ) -> None:
+        """Without `one_document`, each part has the tokenizer's `lead`, as in release 0.3."""
+        self.tokenizer, self.length, self.one_document = tokenizer, length, one_document
         self.vocabulary = Vocabulary(
             size=tokenizer.size, bos=tokenizer.boundary, stop=tokenizer.boundary, pad=tokenizer.pad
         )
+        # A tokenizer with a lead spells a space as the start of the next word, so the answer
+        # takes the space that ends the separator.
+        self.full_separator = separator
+        self.separator = separator.removesuffix(tokenizer.lead * one_document)
+        self.answer_start = separator[len(self.separator) :] if one_document else tokenizer.lead
+
+    def parts(self, prompt: str, answer: str) -> tuple[str, str]:
+        """The two texts that are tokenised, to stand before and after `separator`."""
+        if self.full_separator:
+            answer = _trim(answer)
+        else:  # Only their own whitespace keeps the two apart.
+            answer = prompt[len(prompt.rstrip()) :] + answer.rstrip()
+        prompt = _trim(prompt)
+        return prompt and self.tokenizer.lead + prompt, self.answer_start + answer
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text)
+        """The ids of a text that follows the prompt."""
+        if self.one_document or not self.tokenizer.lead:
+            return self.tokenizer.encode(text)
+        return self._as_saved.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+
+    @functools.cached_property
+    def _as_saved(self) -> tokenizers.CompiledTokenizer:
+        editable = tokenizers.Tokenizer.from_str(self.tokenizer.json)
+        editable.padding = editable.truncation = None
+        return editable.compile()
 
     def encode_prompt(self, text: str) -> list[int]:
-        return [self.vocabulary.bos, *self.encode(text.strip()), *self.encode(self.separator)]
+        prompt = self.tokenizer.encode(self.parts(text, "")[0])
+        return [self.vocabulary.bos, *prompt, *self.encode(self.separator)]
+
+    def end(self, ids: Ids, template: Ids = ()) -> int:
+        """Where a sample's text ends: after the first EOS that follows all given text."""
+        no_text = self.tokenizer.special | {FREE}
+        given = [place for place, token in enumerate(template) if token not in no_text]
+        start = max(given, default=0) + 1
+        stops = np.flatnonzero(np.asarray(ids)[start:] == self.tokenizer.boundary)
+        return start + int(stops[0]) + 1 if len(stops) else len(ids)
 
     def decode(self, ids: Ids, *, special: bool = False) -> str:
-        # As in the paper's grading, what follows an EOS runs on without a break.
+        ids = ids if special else ids[: self.end(ids)]
         return self.tokenizer.decode(ids, special=special, boundary="")
 
     def to_dict(self) -> dict[str, Any]:
-        layout = {"length": self.length, "separator": self.separator}
+        layout = {"length": self.length, "separator": self.full_separator}
+        if self.one_document:
+            layout["one_document"] = True
         return {"task": self.task, **layout, "tokenizer": self.tokenizer.json}
+
+
+def _trim(text: str) -> str:
+    """Strips whitespace, but for the first line's indentation. A lone space is no indentation."""
+    start = len(text) - len(text.lstrip())
+    if not start:
+        return text.rstrip()
+    indentation = text[len(text[:start].rstrip(" \t")) : start]
+    return (indentation * (indentation != " ") + text[start:]).rstrip()
 
 
 class SudokuCodec:
@@ -138,9 +193,22 @@ def make_codec(settings: DataSettings) -> Codec:
     if settings.length < 3:
         raise UserError(f"data.length={settings.length} is all BOS and EOS. Use 3 or more.")
     tokenizer = load_tokenizer(settings.tokenizer)
-    if settings.task == "pairs":
-        return PairsCodec(tokenizer=tokenizer, length=settings.length, separator=settings.separator)
-    return TextCodec(tokenizer=tokenizer, length=settings.length)
+    if settings.task == "text":
+        return TextCodec(tokenizer=tokenizer, length=settings.length)
+    codec = PairsCodec(
+        tokenizer=tokenizer,
+        length=settings.length,
+        separator=settings.separator,
+        one_document=bool(tokenizer.lead),
+    )
+    try:
+        codec.encode(codec.separator)
+    except UserError as error:
+        raise UserError(
+            f"data.separator={settings.separator!r}: {error} A separator such as ' = ' suits "
+            "most tokenizers."
+        ) from None
+    return codec
 
 
 def codec_from_dict(saved: dict[str, Any]) -> Codec:

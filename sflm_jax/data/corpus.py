@@ -3,18 +3,20 @@
 import itertools
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from sflm_jax.data import cutting
 from sflm_jax.data.codecs import PairsCodec, TextCodec
-from sflm_jax.data.formats import Fragment, Source
+from sflm_jax.data.formats import Fragment, Record, Source
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.shards import Shard
 from sflm_jax.data.tokenizer import Tokenizer
+from sflm_jax.errors import UserError
 
 _BLOCK_CHARACTERS = 2**21
 _COMMIT_SECONDS = 5.0
@@ -24,19 +26,27 @@ class Position(NamedTuple):
     """How far reading has come. A shard keeps it as its `progress`."""
 
     source: int = 0
-    records: int = 0  # Read from that source.
+    records: int = 0  # Pairs, or pieces of documents, read from that source.
     documents: int = 0
     empty: int = 0  # Records left out for want of text.
-    inside_document: bool = False
+
+
+class Block(NamedTuple):
+    texts: list[str]
+    places: list[tuple[str, int]]  # Each text's source, and the number of its record there.
+    next: Position
 
 
 def write_text(
     codec: TextCodec, settings: DataSettings, sources: list[Source], shard: Shard
 ) -> None:
     """Writes `tokens`, every document with an EOS after it, and `ends`, where each one ends."""
-    tokenizer, columns = codec.tokenizer, [settings.text_column]
-    eos = np.array([tokenizer.boundary])
-    blocks = _read_blocks(sources, columns, settings.max_documents, Position(**shard.progress))
+    tokenizer, eos = codec.tokenizer, np.array([codec.tokenizer.boundary])
+
+    def read(source: Source) -> Iterator[Record]:
+        return cutting.pieces(tokenizer, source.read([settings.text_column]))
+
+    blocks = _read_blocks(sources, read, settings.max_documents, Position(**shard.progress))
     for texts, encoded in _tokenised(shard, tokenizer, blocks, len(sources)):
         parts, ends, end = [], [], shard.count("tokens")
         for text, ids in zip(texts, encoded, strict=True):
@@ -55,13 +65,21 @@ def write_pairs(
     """Writes each split's `tokens`, prompts and answers in turn, and `ends`, where each ends."""
     tokenizer, columns = codec.tokenizer, [settings.prompt_column, settings.answer_column]
     room = codec.length - len(codec.encode_prompt("")) - 1
-    blocks = _read_blocks(sources, columns, settings.max_documents, Position(**shard.progress))
-    stripped = (([text.strip() for text in texts], position) for texts, position in blocks)
-    for texts, ids in _tokenised(shard, tokenizer, stripped, len(sources)):
+
+    def laid_out(block: Block) -> Block:
+        texts: list[str] = []
+        for parts in map(codec.parts, block.texts[::2], block.texts[1::2]):
+            # Tokenising takes much memory, so a pair that cannot possibly fit is made blank.
+            texts += parts if len(parts[0]) + len(parts[1]) <= most_characters else ("", "")
+        return block._replace(texts=texts)
+
+    most_characters, start = room * tokenizer.longest, Position(**shard.progress)
+    blocks = _read_blocks(sources, lambda file: file.read(columns), settings.max_documents, start)
+    for texts, ids in _tokenised(shard, tokenizer, map(laid_out, blocks), len(sources)):
         lengths = np.fromiter(map(len, ids), "<i8")
-        fits = lengths[::2] + lengths[1::2] <= room
+        fits = (lengths[::2] > 0) & (lengths[::2] + lengths[1::2] <= room)
         # A hash of the prompt sends all its repeats the same way, with nothing to remember.
-        lots = np.array([zlib.crc32(prompt.encode(), settings.seed) for prompt in texts[::2]])
+        lots = np.array([zlib.crc32(text.strip().encode(), settings.seed) for text in texts[::2]])
         held_out = lots / 2**32 < settings.validation_share
         for split, chosen in [("train", ~held_out), ("validation", held_out)]:
             kept = np.repeat(chosen & fits, 2)
@@ -70,7 +88,7 @@ def write_pairs(
 
 
 def _tokenised(
-    shard: Shard, tokenizer: Tokenizer, blocks: Iterator[tuple[list[str], Position]], files: int
+    shard: Shard, tokenizer: Tokenizer, blocks: Iterator[Block], files: int
 ) -> Iterator[tuple[list[str], list[np.ndarray]]]:
     """Each block's texts and ids. A block counts as written once the next is asked for."""
     committed, done = time.monotonic(), Position(**shard.progress).documents
@@ -78,14 +96,19 @@ def _tokenised(
         tqdm(desc="Tokenising", initial=done, unit=" documents", disable=None) as bar,
         ThreadPoolExecutor(1) as pool,
     ):
-        jobs = ((texts, at, pool.submit(tokenizer.encode_batch, texts)) for texts, at in blocks)
+        jobs = ((block, pool.submit(tokenizer.encode_batch, block.texts)) for block in blocks)
         # Looking one job ahead keeps the tokenizer's threads busy while this one reads and writes.
         job = next(jobs, None)
         while job:
-            (texts, position, encoded), job = job, next(jobs, None)
-            yield texts, encoded.result()
+            ((texts, places, position), encoding), job = job, next(jobs, None)
+            ids = encoding.result()
+            if (index := tokenizer.first_loss(texts, ids)) is not None:
+                name, number = places[index]
+                loss = tokenizer.describe_loss(texts[index], ids[index])
+                raise UserError(f"{name}, record {number}: {loss}")
+            yield texts, ids
             shard.progress = position._asdict()
-            bar.set_postfix_str(f"file {position.source + 1} of {files}", refresh=False)
+            bar.set_postfix_str(f"file {min(position.source + 1, files)} of {files}", refresh=False)
             bar.update(position.documents - bar.n)
             if time.monotonic() - committed >= _COMMIT_SECONDS:
                 shard.commit()
@@ -93,28 +116,35 @@ def _tokenised(
 
 
 def _read_blocks(
-    sources: list[Source], columns: Sequence[str], limit: int | None, start: Position
-) -> Iterator[tuple[list[str], Position]]:
-    """The records' texts from `start` on, in blocks, each with the position that follows it."""
-    first, records, documents, empty, inside_document = start
+    sources: list[Source],
+    read: Callable[[Source], Iterator[Record]],
+    limit: int | None,
+    start: Position,
+) -> Iterator[Block]:
+    """The records from `start` on, in blocks."""
+    first, done, documents, empty = start
     if documents == limit:
         return
     texts: list[str] = []
-    characters = 0
+    places: list[tuple[str, int]] = []
+    characters = records = 0
     for source in range(first, len(sources)):
-        records = records if source == first else 0
-        for record in itertools.islice(sources[source].read(columns), records, None):
-            records += 1
-            if not inside_document and not all(map(str.strip, record)):
+        name, number, inside_document = sources[source].name, 0, False
+        for records, record in enumerate(read(sources[source]), 1):
+            whole, inside_document = not inside_document, isinstance(record[0], Fragment)
+            number += whole
+            if source == first and records <= done:
+                continue
+            if whole and not inside_document and not all(map(str.strip, record)):
                 empty += 1
                 continue
             texts += record
+            places += [(name, number)] * len(record)
             characters += sum(map(len, record))
-            inside_document = isinstance(record[0], Fragment)
             documents += not inside_document
             if characters >= _BLOCK_CHARACTERS or documents == limit:
-                yield texts, Position(source, records, documents, empty, inside_document)
-                texts, characters = [], 0
+                yield Block(texts, places, Position(source, records, documents, empty))
+                texts, places, characters = [], [], 0
                 if documents == limit:
                     return
-    yield texts, Position(len(sources) - 1, records, documents, empty)
+    yield Block(texts, places, Position(len(sources), 0, documents, empty))

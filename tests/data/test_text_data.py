@@ -17,7 +17,7 @@ import pytest
 import tokenizers
 
 from sflm_jax import data
-from sflm_jax.data import corpus, formats, shards
+from sflm_jax.data import corpus, cutting, formats, shards
 from sflm_jax.errors import UserError
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM-135M"
@@ -109,6 +109,7 @@ def test_a_long_file_read_in_fragments_gives_the_tokens_of_the_whole(
     prepare, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(formats, "_FRAGMENT_CHARACTERS", 64)
+    monkeypatch.setattr(cutting, "_PIECE", 1100)
     text = " ".join(documents())
     (path := tmp_path / "book.txt").write_text(text, encoding="utf-8")
     prepared = prepare(path, tokenizer=GPT2, length=3, max_documents=1)
@@ -243,7 +244,8 @@ def start_job(chosen, after_append):
     script = f"""
 import os, signal, time
 from sflm_jax.data import *
-from sflm_jax.data import corpus, formats, shards
+from sflm_jax.data import corpus, cutting, formats, shards
+cutting._PIECE, cutting._CONTEXT = 100, 20
 corpus._BLOCK_CHARACTERS, corpus._COMMIT_SECONDS, formats._FRAGMENT_CHARACTERS = 200, 0, 64
 append, writes = shards.Shard.append, 0
 def counted(shard, name, values):
