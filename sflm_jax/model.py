@@ -27,6 +27,7 @@ from sflm_jax.samples import SampleOptions, Samples
 from sflm_jax.sharding import MeshSettings
 
 _CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**12, 2**15  # In a default batch, for each device.
+Rows = Sequence[Template] | np.ndarray  # Templates, or bare ids [batch, length] with FREE.
 
 
 class LanguageModel:
@@ -78,7 +79,7 @@ class LanguageModel:
 
     def templates(
         self, prompts: Iterable[Prompt], options: SampleOptions, names: Sequence[str] | None = None
-    ) -> list[Template]:
+    ) -> Rows:
         """`names` are for error messages, such as "prompts.txt, line 5"."""
         length = options.length or self.codec.length
         if not 2 <= length <= self.codec.length:
@@ -108,12 +109,12 @@ class LanguageModel:
 
     def fill(
         self,
-        rows: Sequence[Template] | Int[np.ndarray, "b l"],
+        rows: Rows,
         options: SampleOptions,
         initial: ArrayLike | None = None,
         trajectory: bool = False,
     ) -> Samples:
-        """Generates the FREE positions of templates, or of bare rows of ids."""
+        """Generates the FREE positions of the rows."""
         used = [row if isinstance(row, Template) else Template(row) for row in rows]
         length = len(used[0].row) if used else options.length or self.codec.length
         given = np.array([template.row for template in used], np.int32).reshape(-1, length)

@@ -110,7 +110,7 @@ def test_a_long_file_read_in_fragments_gives_the_tokens_of_the_whole(
 ):
     monkeypatch.setattr(formats, "_FRAGMENT_CHARACTERS", 64)
     monkeypatch.setattr(cutting, "_PIECE", 1100)
-    text = " ".join(documents())
+    text = " ".join(documents()).replace("|>", "|>,")  # Alone on a line, it would end a document.
     (path := tmp_path / "book.txt").write_text(text, encoding="utf-8")
     prepared = prepare(path, tokenizer=GPT2, length=3, max_documents=1)
     found = np.concatenate(
