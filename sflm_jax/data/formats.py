@@ -29,8 +29,6 @@ _SUFFIXES = {
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 
 _FRAGMENT_CHARACTERS = 2**16
-# Tokenizers split between a word and the space after it anyway, so a cut there changes no token.
-_UP_TO_LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 _MOST_CHARACTERS = 2**30  # Of a JSON line, a JSON array or a CSV cell, which are read whole.
 _BOUNDARY = "<|endoftext|>"
 _BOUNDARY_LINE = re.compile(rf"\n[ \t]*{re.escape(_BOUNDARY)}[ \t]*(?=\n)")
@@ -231,7 +229,6 @@ def _read_text(path: PathLike, column: str) -> Iterator[Record]:
             # What may turn out to be a boundary, or the blank lines before one, is held back.
             part = text.rstrip()[: -len(_BOUNDARY)].rstrip()
             if part and len(text) > _FRAGMENT_CHARACTERS:
-                part = match.group() if (match := _UP_TO_LAST_WORD_END.match(part)) else part
                 yield (Fragment(part if inside else part.lstrip("\n")),)
                 text, inside = text[len(part) :], True
             more = file.read(max(_FRAGMENT_CHARACTERS, len(text)))  # Linear in a long blank run.
