@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -56,7 +55,7 @@ def sample(job: Job, request: Request) -> None:
     few = len(rows) <= viewer.MOST_SHOWN
     samples = lm.fill(rows, options, trajectory=paged and few)
     if output_format == "text":
-        result = _as_text(samples.text if prompts else describe(samples, lm))
+        result = "\n\n".join(samples.text if prompts else describe(samples, lm))
     else:
         lines = _json_lines(samples, prompts)
         result = "\n".join(lines) if output_format == "jsonl" else "[" + ",\n".join(lines) + "]"
@@ -113,13 +112,6 @@ def _check_destinations(names: list[str]) -> None:
     for file in files if devices.is_leader() else ():
         paths.write_atomically(trial := file.with_name(f".{file.name}.trial"), "")
         trial.unlink()
-
-
-def _as_text(texts: Sequence[str]) -> str:
-    """A blank line parts the samples. Where one has blank lines itself, each gets a heading."""
-    if len(texts) > 1 and any(re.search(r"^\s*$", text, re.MULTILINE) for text in texts):
-        texts = [f"--- sample {n} of {len(texts)} ---\n{text}" for n, text in enumerate(texts, 1)]
-    return "\n\n".join(texts)
 
 
 def _json_lines(samples: Samples, prompts: Sequence[str]) -> list[str]:

@@ -91,12 +91,12 @@ def test_training_puzzles_in_a_file_are_left_out_and_counted(sudoku, tmp_path, c
     assert results(tmp_path / "other")[0]["scored"][0]["held_out"] is False
 
 
-@pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2"])
+@pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2", "google-t5/t5-small"])
 def test_questions_that_were_trained_on_are_not_graded(tmp_path, tokenizer):
-    rows = [{"question": f" What is {n}? ", "answer": f"#### {n}"} for n in range(60)]
+    rows = [{"question": f" What is {n}? ", "answer": n} for n in range(60)]
     for name, part in {"a.jsonl": rows[:50], "b.jsonl": rows}.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, part)))
-    chosen = {"task": "pairs", "tokenizer": tokenizer, "validation_share": 0.2}
+    chosen = {"task": "pairs", "tokenizer": tokenizer, "validation_share": 0.2, "separator": " "}
     prepared = data.prepare(data.DataSettings(path=tmp_path / "a.jsonl", **chosen))
     provenance = data.Provenance.from_bytes(data.Provenance().after(prepared).to_bytes())
     settings = EvalSettings(gsm8k=str(tmp_path / "b.jsonl"))
@@ -199,7 +199,7 @@ def test_a_model_of_unknown_data_stays_so_when_exported(tmp_path):
 
 
 @needs_shared
-def test_the_authors_tinygsm_models_are_not_scored_on_our_split_of_it(tmp_path):
+def test_the_authors_models_are_not_scored_on_our_split_of_their_programs(tmp_path):
     theirs = SHARED.parent / "reference" / "released" / "tinygsm_sflm_arch.ckpt"
     rows = [json.dumps({"question": prose(9, n), "code": "pass"}) for n in range(400)]
     for name, scored in {"Tiny-GSM.jsonl": False, "mine.jsonl": True}.items():

@@ -417,7 +417,7 @@ def test_a_profile_a_report_and_wandb_leave_the_run_as_it_was(whole, tmp_path, m
         (["--workdir={whole}", "--mode=sample", "--prompts={folder}/empty.txt"], "no prompts"),
         (["--mode=sample", "--output={folder}/a", "--html={folder}/a"], "the same file"),
         (["--mode=sample", "--output={folder}/empty.txt/a"], "empty.txt"),
-        (["--workdir={whole}", "--mode=sample", "--prompts={folder}/a.csv"], "Save it as .jsonl"),
+        (["--workdir={whole}", "--mode=sample", "--prompts={folder}/a.xlsx"], "save it as"),
         (["--config.recipie=best"], "Did you mean recipe?"),
         (["--workdir={folder}"], "is not a run but holds metrics.jsonl"),
         (["--workdir={whole}", "--mode=sample", "--prompt=" + "x" * 16], "has 17 tokens"),

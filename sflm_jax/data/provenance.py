@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import safetensors.numpy
 
-from sflm_jax.data.codecs import Codec, SudokuCodec
+from sflm_jax.data.codecs import Codec, PairsCodec, SudokuCodec
 from sflm_jax.data.generator import GRID_COUNTS
 from sflm_jax.data.preparation import PreparedData, find_prepared, prepare
 from sflm_jax.data.seen import Seen, has_examples, hash_spans
@@ -77,7 +77,9 @@ class Provenance:
         if isinstance(codec, SudokuCodec):
             spans = [to_array(solution) for _, solution in problems]
         else:
-            spans = [codec.tokenizer.pack([np.array(codec.encode(p.strip()))]) for p, _ in problems]
+            assert isinstance(codec, PairsCodec)
+            prompts = codec.tokenizer.encode_batch([codec.parts(p, "")[0] for p, _ in problems])
+            spans = [codec.tokenizer.pack([ids]) for ids in prompts]
         hashes = np.concatenate([hash_spans(span, [0], [len(span)]) for span in spans])
         return has_examples(list(self.seen.values()), hashes)
 

@@ -5,6 +5,7 @@ import itertools
 from typing import Any
 
 from sflm_jax import data
+from sflm_jax.data.puzzles import read_solved_puzzles
 from sflm_jax.data.shards import digest
 from sflm_jax.data.splits import SudokuSplit
 from sflm_jax.errors import UserError
@@ -86,11 +87,14 @@ class Evaluator:
     ) -> list[Any]:
         problems: list[Any]
         if isinstance(codec, data.SudokuCodec):
-            problems = tasks.solved_puzzles(path, codec.size)
+            problems = read_solved_puzzles(path, codec.size)
         else:
             problems = list(data.read_records(path, ("question", "answer")))
             if not problems:
                 raise UserError(f"eval.gsm8k={path} holds no questions.")
+            for number, problem in enumerate(problems, 1):
+                if not all(map(str.strip, problem)):
+                    raise UserError(f"{path}, record {number} lacks its question or its answer.")
             gsm8k.grade([], [])  # Starts the sandbox.
         new = list(itertools.compress(problems, ~provenance.has_problems(codec, problems)))
         if not new:

@@ -138,16 +138,6 @@ def free_text(
     return Result(metrics | {"passes": out.passes.mean()}, [{"output": text} for text in texts])
 
 
-def solved_puzzles(path: str, size: int) -> list[tuple[str, str]]:
-    """A file's puzzles, with the exact solver's answer where the file gives none."""
-    pairs = []
-    for puzzle, given in data.read_puzzles(path, size):
-        if (solution := given or data.solve(puzzle)) is None:
-            raise UserError(f"{path}: the puzzle {puzzle} has no solution. Mend or remove it.")
-        pairs.append((puzzle, solution))
-    return pairs
-
-
 def _answer_text(tokenizer: Tokenizer, ids: list[int]) -> str:
     """An answer ends at its EOS, except that the paper's programs run on past it."""
     whole = tokenizer.decode(ids, special=False, boundary="")
