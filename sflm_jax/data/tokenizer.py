@@ -98,8 +98,10 @@ class Tokenizer:
         before, after = (version[max(at - 20, 0) : at + 40] for version in (text, spelled))
         if at <= 20 and text.startswith(self.lead):
             before, after = before.removeprefix(self.lead), after.removeprefix(self.lead)
+        # A space is lost along with the unknown word that follows it.
+        lost = text[at : at + 2] if text.startswith(" ", at) else text[at : at + 1]
         return (
-            f"The tokenizer cannot spell {text[at : at + 1]!r} here: {before!r} would become "
+            f"The tokenizer cannot spell {lost!a} here: {before!r} would become "
             f"{after!r}. Change the text, or train with a data.tokenizer that spells any text, "
             "such as bytes or openai-community/gpt2."
         )
