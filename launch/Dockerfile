@@ -6,7 +6,7 @@ ARG EXTRA=tpu
 ENV PYTHONUNBUFFERED=1
 WORKDIR /app
 COPY . .
-RUN pip install --no-cache-dir ".[${EXTRA}]"
+RUN pip install --no-cache-dir ".[${EXTRA},tfds,wandb]"
 
 # No shell in between, so that SIGTERM reaches Python.
 ENTRYPOINT ["python", "-m", "sflm_jax.main"]

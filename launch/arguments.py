@@ -15,6 +15,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
+def add_restart_limits(options: argparse.ArgumentParser) -> None:
+    add = options.add_argument
+    add("--max-crashes", type=int, default=10, help="restarts after a crash (default: 10)")
+    add("--max-retries", type=int, default=100, help="after an outage, status 75 (default: 100)")
+
+
 def parse(options: argparse.ArgumentParser, *, needs_bucket: bool) -> argparse.Namespace:
     """The options, with what Python is to run on every host as `run`."""
     words = sys.argv[1:]

@@ -24,6 +24,7 @@ def pod(args: argparse.Namespace) -> dict:
         # Kubernetes expands $(NAME) in arguments and reads $$ as $.
         "args": [word.replace("$", "$$") for word in args.run],
         "env": [{"name": "SFLM_JAX_CACHE", "value": "/cache"}],
+        "envFrom": [{"secretRef": {"name": name}} for name in args.secret],
         "volumeMounts": [{"name": "cache", "mountPath": "/cache"}],
         # Between the hosts of a slice, between slices, and JAX's coordinator.
         "ports": [{"containerPort": port} for port in (8471, 8080, 8482)],
@@ -79,6 +80,7 @@ def main() -> int:
     add("--slices", type=int, default=1)
     add("--spot", action="store_true")
     add("--service-account", default="default", help="a Kubernetes one that can write the bucket")
+    add("--secret", action="append", default=[], help="a Secret whose keys become variables")
     add("--max-restarts", type=int, default=100, help="preemptions count too (default: 100)")
     args = arguments.parse(parser, needs_bucket=True)
     if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)+", args.topology):
@@ -86,11 +88,16 @@ def main() -> int:
     chips = math.prod(map(int, args.topology.split("x")))
     if args.chips_per_host < 1 or chips % args.chips_per_host:
         parser.error(f"--chips-per-host={args.chips_per_host} does not divide {chips} chips")
+    if not all(re.fullmatch(r"[a-z0-9.-]+", name) for name in args.secret):
+        parser.error("--secret takes the name of a Kubernetes Secret, never a value")
 
     manifest = json.dumps(jobset(args, chips // args.chips_per_host), indent=2)
     if args.dry_run:
         print(manifest)
         return 0
+    for name in args.secret:  # Without it the pods would hold their TPUs and never start.
+        if subprocess.run(["kubectl", "get", "secret", name, "--output=name"]).returncode:
+            sys.exit(f"Error: create the Secret {name} first; see docs/launching.md.")
     return subprocess.run(["kubectl", "create", "-f", "-"], input=manifest, text=True).returncode
 
 

@@ -15,7 +15,7 @@ def main() -> int:
     add("--gpus-per-node", type=int, default=8, help="(default: 8)")
     add("--time", required=True, help="the limit of each turn, such as 12:00:00")
     add("--sbatch-flag", action="append", default=[], help="as in --sbatch-flag=--partition=gpu")
-    add("--max-crashes", type=int, default=10, help="time limits do not count (default: 10)")
+    arguments.add_restart_limits(parser)
     args = arguments.parse(parser, needs_bucket=False)
 
     command = ["sbatch", f"--job-name={args.name}", f"--nodes={args.nodes}", f"--time={args.time}"]
@@ -24,7 +24,14 @@ def main() -> int:
     # Five minutes before the limit the tasks, but not the script, are told to checkpoint.
     command += ["--signal=TERM@300", "--requeue", "--open-mode=append", *args.sbatch_flag]
     script = pathlib.Path(__file__).resolve().with_name("slurm_job.sh")
-    command += [str(script), str(args.max_crashes), "python", "-u", *args.run]
+    command += [
+        str(script),
+        str(args.max_crashes),
+        str(args.max_retries),
+        "python",
+        "-u",
+        *args.run,
+    ]
     if args.dry_run:
         print(shlex.join(command))
         return 0

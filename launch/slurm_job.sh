@@ -1,9 +1,9 @@
 #!/bin/bash
-# The job that slurm.py submits: slurm_job.sh MAX_CRASHES COMMAND...
+# The job that slurm.py submits: slurm_job.sh MAX_CRASHES MAX_RETRIES COMMAND...
 set -uo pipefail
 max_crashes=$1
-shift
-crashes=slurm-$SLURM_JOB_ID.crashes
+max_retries=$2
+shift 2
 errors=$(mktemp)
 trap 'rm -f "$errors"' EXIT
 
@@ -24,9 +24,11 @@ if ((status == 0)) || $ended; then exit $status; fi
 # srun returns the highest status, so the tasks that lost a peer hide that peer's user error.
 if ((status == 1)) || grep -q '^Error: ' "$errors"; then exit 1; fi
 if ((status != 143)); then
-  echo $status >>"$crashes"
-  if (($(wc -l <"$crashes") > max_crashes)); then
-    echo "Error: the run crashed more than $max_crashes times." >&2
+  kind=crashes limit=$max_crashes
+  if ((status == 75)); then kind=retries limit=$max_retries; fi
+  echo $status >>"slurm-$SLURM_JOB_ID.$kind"
+  if (($(wc -l <"slurm-$SLURM_JOB_ID.$kind") > limit)); then
+    echo "Error: the run needs more than --max-$kind=$limit restarts." >&2
     exit $status
   fi
 fi

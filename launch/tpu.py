@@ -1,6 +1,10 @@
 """Trains on Cloud TPU VMs: queues for them, queues again after preemption, and deletes them."""
 
 import argparse
+import collections
+import io
+import json
+import os
 import pathlib
 import re
 import shlex
@@ -17,6 +21,10 @@ CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
 SHIPPED = ["pyproject.toml", "README.md", "LICENSE", "sflm_jax", "configs", "launch/tpu_host.sh"]
 EVERY_HOST = ["--node=all", "--worker=all"]
 UNPACK = "mkdir -p sflm-jax/source && tar -xf sflm-jax.tar -C sflm-jax/source"
+# google.rpc.Code: DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, ABORTED, INTERNAL and UNAVAILABLE.
+# A zone without capacity gives the second or the fourth.
+PASSING_CODES = {4, 8, 10, 13, 14}
+NO_CRASH = {"0", "75", "143", "running", "lost", "not started"}
 
 
 class Pod:
@@ -41,18 +49,24 @@ class Pod:
         flags = [*EVERY_HOST, "--ssh-flag=-oServerAliveInterval=30", f"--command={command}"]
         return self.gcloud("ssh", self.args.name, *flags, capture=capture)
 
-    def create(self) -> None:
+    def create(self) -> bool:
         args = self.args
         flags = [f"--accelerator-type={args.accelerator}", f"--runtime-version={args.runtime}"]
         flags += [f"--node-count={args.slices}" if args.slices > 1 else f"--node-id={args.name}"]
-        if self.gcloud("create", args.name, *flags, *args.create_flag).returncode:
-            sys.exit(f"Error: could not create the queued resource {args.name}.")
+        return not self.gcloud("create", args.name, *flags, *args.create_flag).returncode
 
     def state(self) -> str:
         """Empty when gcloud cannot tell, as in a network outage."""
         reply = self.gcloud("describe", self.args.name, "--format=value(state.state)", capture=True)
         print(reply.stderr, end="", file=sys.stderr)
         return "DELETED" if "NOT_FOUND" in reply.stderr else reply.stdout.strip()
+
+    def failure(self) -> dict | None:
+        """Google's code and message for a FAILED resource, or None when gcloud cannot tell."""
+        reply = self.gcloud("describe", self.args.name, "--format=json", capture=True)
+        if reply.returncode:
+            return None
+        return json.loads(reply.stdout)["state"].get("failedData", {}).get("error", {})
 
     def start(self) -> bool:
         copy = self.gcloud("scp", str(self.archive), f"{self.args.name}:", *EVERY_HOST)
@@ -74,13 +88,21 @@ class Pod:
 
 
 def acquire(pod: Pod) -> None:
+    name, replacing = pod.args.name, False
     while (state := pod.state()) != "ACTIVE":
-        print(f"{pod.args.name}: {state or 'no answer'}", flush=True)
-        if state in ("FAILED", "DELETED"):
-            sys.exit(f"Error: the queued resource {pod.args.name} is {state}.")
-        if state == "SUSPENDED":  # Preempted; such a resource never becomes active again.
+        print(f"{name}: {state or 'no answer'}", flush=True)
+        if state == "DELETED" and not replacing:
+            sys.exit(f"Error: the queued resource {name} is {state}.")
+        ended = state == "SUSPENDED"  # Preempted; such a resource never becomes active again.
+        if state == "FAILED" and (failure := pod.failure()) is not None:
+            reason = failure.get("message", "Google gives no reason")
+            if not (ended := failure.get("code") in PASSING_CODES):
+                sys.exit(f"Error: the queued resource {name} failed: {reason}")
+            print(f"{name}: {reason}", flush=True)
+        if ended:
             pod.delete()
-            pod.create()
+        if ended or state == "DELETED":
+            replacing = not pod.create()
         time.sleep(pod.args.poll_seconds)
 
 
@@ -98,7 +120,8 @@ def watch(pod: Pod) -> set[str]:
 
 
 def supervise(pod: Pod) -> None:
-    crashes = 0
+    limits = {"crashes": pod.args.max_crashes, "retries": pod.args.max_retries}
+    counts: collections.Counter[str] = collections.Counter()
     while True:
         acquire(pod)
         statuses = watch(pod) if pod.start() else {"not started"}
@@ -108,10 +131,26 @@ def supervise(pod: Pod) -> None:
             pod.hosts("log")
             if "1" in statuses:
                 sys.exit("Error: the run failed in a way that a restart will not mend.")
-            if (crashes := crashes + 1) > pod.args.max_crashes:
-                sys.exit(f"Error: the run crashed {crashes} times.")
+            kind = "retries" if statuses <= NO_CRASH else "crashes"
+            counts[kind] += 1
+            if counts[kind] > limits[kind]:
+                sys.exit(f"Error: the run needs more than --max-{kind}={limits[kind]} restarts.")
         print(f"Restarting ({', '.join(sorted(statuses)) or 'preempted'})", flush=True)
         time.sleep(pod.args.poll_seconds)
+
+
+def pack(path: pathlib.Path, variables: list[str]) -> None:
+    """The checkout, and the variables in a file: other users can read a command line."""
+    exports = os.fsencode("".join(f"export {v}={shlex.quote(os.environ[v])}\n" for v in variables))
+    environment = tarfile.TarInfo("environment")
+    environment.size, environment.mode, environment.mtime = len(exports), 0o600, time.time()
+    path.touch(0o600)  # scp gives the copies the same mode.
+    with tarfile.open(path, "w:gz", compresslevel=1) as archive:
+        archive.addfile(environment, io.BytesIO(exports))
+        for name in SHIPPED:
+            archive.add(
+                CHECKOUT / name, name, filter=lambda f: None if "__pycache__" in f.name else f
+            )
 
 
 def main() -> None:
@@ -124,20 +163,21 @@ def main() -> None:
     add("--slices", type=int, default=1)
     add("--spot", dest="create_flag", action="append_const", const="--spot", default=[])
     add("--create-flag", action="append", help="for gcloud, as in --create-flag=--reserved")
-    add("--max-crashes", type=int, default=10, help="preemptions do not count (default: 10)")
+    add("--env", action="append", default=[], metavar="NAME", help="a variable for the hosts")
+    arguments.add_restart_limits(parser)
     add("--poll-seconds", type=float, default=60, help="(default: 60)")
     args = arguments.parse(parser, needs_bucket=True)
+    if not all(re.fullmatch(r"[A-Za-z_]\w*", v, re.ASCII) and v in os.environ for v in args.env):
+        # The word is not shown, as it may be the secret itself.
+        parser.error("--env takes the name of an exported variable, as in --env=HF_TOKEN")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     with tempfile.TemporaryDirectory() as folder:
         pod = Pod(args, pathlib.Path(folder) / "sflm-jax.tar")
         # Packed once, so that later edits to the checkout do not reach a restart.
-        with tarfile.open(pod.archive, "w:gz", compresslevel=1) as archive:
-            for name in SHIPPED:
-                archive.add(
-                    CHECKOUT / name, name, filter=lambda f: None if "__pycache__" in f.name else f
-                )
-        pod.create()  # Outside the try: a name that is taken is somebody else's to delete.
+        pack(pod.archive, args.env)
+        if not pod.create():  # Outside the try: a name that is taken is somebody else's to delete.
+            sys.exit(f"Error: could not create the queued resource {args.name}.")
         try:
             if args.dry_run:
                 pod.start()

@@ -20,7 +20,7 @@ case $1 in
       python3 -m pip install --quiet --upgrade --target tools uv
       rm -rf venv
       tools/bin/uv venv --quiet --python 3.12 venv
-      tools/bin/uv pip install --quiet --python venv/bin/python './source[tpu]'
+      tools/bin/uv pip install --quiet --python venv/bin/python './source[tpu,tfds,wandb]'
       touch installed
     fi
     ;;
@@ -35,7 +35,7 @@ case $1 in
   run)
     trap : TERM # Outlive the signal, to record the status after the checkpoint.
     status=0
-    (cd source && exec ../venv/bin/python -u "${@:2}") || status=$?
+    (cd source && . ./environment && exec ../venv/bin/python -u "${@:2}") || status=$?
     echo $status >status.partial
     mv status.partial status
     ;;

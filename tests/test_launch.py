@@ -25,6 +25,7 @@ OPTIONS = {
 PYTHON = r"""
 [[ $1 == -u ]] && shift
 printf '%s\0' "$@" >"$WORLD/arguments.$HOST"
+printf %s "${TOKEN-}" >"$WORLD/token.$HOST"
 echo >>"$WORLD/starts.$HOST"
 outcome=$(sed -n "$(wc -l <"$WORLD/starts.$HOST")p" "$WORLD/plan.$HOST")
 case $outcome in
@@ -41,17 +42,23 @@ GCLOUD = r"""
 [[ "$1 $2 $3" == "compute tpus queued-resources" ]] || exit 2
 cd "$WORLD"
 echo "$4" >>calls
+echo "$*" >>commands
 [[ $4 == create || -e state ]] || { echo "ERROR: NOT_FOUND" >&2; exit 1; }
 case $4 in
-  create) [[ ! -e state ]] && echo PROVISIONING >state && mkdir host0 host1 ;;
-  describe) cat state; if [[ $(<state) == PROVISIONING ]]; then echo ACTIVE >state; fi ;;
-  delete) [[ $* == *--force* ]] && rm -r state host0 host1 ;;
+  create)
+    if [[ -e refuse && -e deleted ]]; then rm refuse; exit 1; fi
+    [[ ! -e state ]] && echo PROVISIONING >state && mkdir host0 host1 ;;
+  describe)
+    if [[ -e failure ]]; then echo FAILED >state; fi
+    if [[ $* == *--format=json* ]]; then cat failure; exit; fi
+    cat state; if [[ $(<state) == PROVISIONING ]]; then echo ACTIVE >state; fi ;;
+  delete) [[ $* == *--force* ]] && rm -rf state host0 host1 failure && touch deleted ;;
   scp) cp "$5" host0 && cp "$5" host1 ;;
   ssh)
     [[ $(<state) == ACTIVE ]] || exit 1
     for word; do [[ $word == --command=* ]] && command=${word#--command=}; done
     for host in 0 1; do
-      (cd host$host && HOST=$host HOME=$PWD bash -c "$command") || failed=$?
+      (unset TOKEN; cd host$host && HOST=$host HOME=$PWD bash -c "$command") || failed=$?
     done
     # Polls come far faster here than in life, so let each host reach its outcome first.
     for host in 0 1; do
@@ -66,7 +73,8 @@ STAND_INS = {
     "gcloud": GCLOUD,
     "python3": 'mkdir -p tools/bin && ln -sf "$WORLD/bin/uv" tools/bin',
     "uv": 'mkdir -p venv/bin && ln -sf "$WORLD/bin/python" venv/bin',
-    "kubectl": '[[ $* == "create -f -" ]] && cat >manifest',
+    "kubectl": """
+        [[ $* == "get secret tokens "* ]] || { [[ $* == "create -f -" ]] && cat >manifest; }""",
     "sbatch": r"""
         while [[ $1 == --* ]]; do shift; done
         while rm -f requeued; SLURM_JOB_ID=7 bash -c 'BATCH_SHELL=$$ exec bash "$@"' - "$@"
@@ -147,6 +155,42 @@ def test_tpu_ends_a_hung_host_before_a_restart_and_gives_up_on_repeated_crashes(
     status, _ = world.launch("tpu", "--max-crashes=1")
     assert (status, world.starts(), world.has("state")) == (1, 2, False)
     assert world.has("saved.0")
+
+
+@pytest.mark.parametrize("launcher", ["tpu", "slurm"])
+@pytest.mark.parametrize(("retries", "starts"), [(2, 3), (1, 2)])
+def test_an_outage_has_its_own_limit_of_restarts(world, launcher, retries, starts):
+    world.plan((75, 75), (75, 75), (0, 0))
+    _, output = world.launch(launcher, "--max-crashes=0", f"--max-retries={retries}")
+    assert (world.starts(), "--max-retries" in output) == (starts, retries == 1)
+
+
+@pytest.mark.parametrize(("code", "status"), [(8, 0), (3, 1)])
+def test_tpu_gives_googles_reason_and_queues_again_for_capacity(world, code, status):
+    state = {"state": "FAILED", "failedData": {"error": {"code": code, "message": "The reason."}}}
+    (world.folder / "failure").write_text(json.dumps({"state": state}))
+    (world.folder / "refuse").touch()  # The first request to queue again fails too.
+    world.plan((0, 0))
+    result, output = world.launch("tpu")
+    assert (result, "The reason." in output, world.has("state")) == (status, True, False)
+
+
+def test_tpu_hands_a_secret_to_the_hosts_and_shows_it_nowhere(world):
+    world.env["TOKEN"] = secret = "hf_s3cret 'a' $HOME\n`b`"
+    world.plan((75, 75), (0, 0))
+    options = [["--env=TOKEN"], ["--env=TOKEN", "--dry-run"], [f"--env=TOKEN={secret}"]]
+    statuses, outputs = zip(*(world.launch("tpu", *words) for words in options), strict=True)
+    assert statuses == (0, 0, 2)
+    assert world.read("token.0") == world.read("token.1") == secret
+    assert "s3cret" not in "".join(outputs) + world.read("commands")
+
+
+def test_gke_refers_to_a_secret_that_exists(world):
+    assert (world.launch("gke", "--secret=absent")[0], world.has("manifest")) == (1, False)
+    assert world.launch("gke", "--secret=tokens")[0] == 0
+    job = json.loads(world.read("manifest"))["spec"]["replicatedJobs"][0]["template"]["spec"]
+    (container,) = job["template"]["spec"]["containers"]
+    assert container["envFrom"] == [{"secretRef": {"name": "tokens"}}]
 
 
 def test_stopping_the_tpu_launcher_checkpoints_and_deletes_the_pod(world):
