@@ -10,10 +10,9 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from sflm_jax.errors import UserError
+from sflm_jax.hosts import wait_for_hosts as wait_for_hosts
 from sflm_jax.paths import PathLike, cache_root
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
@@ -64,7 +63,10 @@ def computing(mesh: Mesh, dtype: jnp.dtype) -> Iterator[None]:
 
 def cache_compilations() -> None:
     """Keeps compiled programs on disk for the next start, unless JAX already has a place."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    # Only the first host writes the cache. If it alone found a program there, it would skip the
+    # autotuning that GPU hosts share, and the others would wait for ever.
+    alone = not jax.distributed.is_initialized() or jax.process_count() == 1
+    if alone and jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
@@ -76,33 +78,6 @@ def profiling(folder: PathLike) -> Iterator[None]:
     with jax.profiler.trace(f"{folder}/tensorboard", profiler_options=options):
         yield
     print(f"The trace is in {folder}/tensorboard/plugins/profile", file=sys.stderr)
-
-
-def join_hosts(coordinator: str | None, count: int | None, index: int | None) -> None:
-    """Joins a run of several processes. Without a coordinator JAX asks the TPU or Slurm cluster."""
-    jax.config.update("jax_enable_preemption_service", False)  # The train loop handles SIGTERM.
-    if coordinator is None:
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise UserError(
-                f"--distributed found no TPU pod or Slurm job ({error}). Elsewhere use "
-                "--coordinator, --num_processes and --process_id."
-            ) from error
-    else:
-        jax.distributed.initialize(
-            coordinator,
-            count,
-            index,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,
-        )
-
-
-def wait_for_hosts() -> None:
-    """Call it on every host after work that each does alone, such as a download."""
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("wait_for_hosts")
 
 
 def is_leader() -> bool:

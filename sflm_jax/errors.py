@@ -1,4 +1,7 @@
-"""The exceptions that the command line shows as one message."""
+"""The exceptions that the command line shows as one message, and its exit statuses."""
+
+TRY_AGAIN = 75  # An outage or a lost host. Launchers restart on it, but not on 1.
+CRASHED = 99  # One of several hosts met an unknown error. Slurm reports the highest status.
 
 
 class UserError(ValueError):
@@ -20,5 +23,5 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

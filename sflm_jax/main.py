@@ -2,18 +2,17 @@
 
 import argparse
 import dataclasses
+import io
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from sflm_jax.errors import Interrupted, UserError
+from sflm_jax import retries
+from sflm_jax.errors import CRASHED, TRY_AGAIN, Interrupted, UserError, first_line
+from sflm_jax.training.interrupts import stopping_on_signals
 
-_TRY_AGAIN = 75  # The launchers restart a job on this status, but not on 1.
-_LOST_HOST = (
-    "This host failed or lost contact with another. The checkpoints are intact: run the same "
-    "command on every host to resume."
-)
 _EXAMPLES = """\
 Any setting can be changed with --config.KEY=VALUE; docs/configuration.md lists the keys.
 
@@ -92,10 +91,10 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
         raise UserError("--coordinator, --num_processes and --process_id go together.")
 
-    from sflm_jax import devices, jobs, runs  # Late, so --help answers at once.
+    from sflm_jax import hosts, jobs, runs  # Late, so --help answers at once.
 
     if args.distributed or args.coordinator:
-        devices.join_hosts(args.coordinator, args.num_processes, args.process_id)
+        hosts.join(args.coordinator, args.num_processes, args.process_id)
     job = jobs.Job(config=args.config, workdir=args.workdir, overrides=overrides, model=args.model)
     match args.mode:
         case "train":
@@ -124,25 +123,49 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
 
 def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -> int:
     """Runs `work` and returns the exit status, with a message in place of a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack some characters.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    status = 0
     try:
-        work()
-    except Interrupted as stop:
-        print(stop, file=sys.stderr)
-        return 128 + stop.signal
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        if several_hosts and not isinstance(error, UserError):
-            status, message = _TRY_AGAIN, f"{traceback.format_exc(-1)}{_LOST_HOST}"
-        elif isinstance(error, UserError | OSError):
-            status, message = 1, f"Error: {error}"
-        else:
+        with stopping_on_signals():
+            try:
+                work()
+                sys.stdout.flush()
+            except Interrupted as stop:  # All hosts stop at the same step.
+                print(stop, file=sys.stderr)
+                status = 128 + stop.signal
+            if several_hosts:
+                from sflm_jax import hosts
+
+                hosts.finish()
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = _outcome(error, several_hosts)
+        # Before it has imported that module, this host cannot have joined the others.
+        if several_hosts and (joined := sys.modules.get("sflm_jax.hosts")):
+            joined.fail(status, message)
+        if status == CRASHED and not several_hosts:
             raise
-        print(message, file=sys.stderr, flush=True)
-        if several_hosts:
-            os._exit(status)  # An orderly exit would wait for hosts that are not coming.
-        return status
-    return 0
+        if status == 128 + signal.SIGPIPE:  # Or Python would try to flush again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if message:
+            print(message, file=sys.stderr)
+    return status
+
+
+def _outcome(error: BaseException, several_hosts: bool) -> tuple[int, str]:
+    """Only a message of status 1 starts with "Error: ", which the Slurm job looks for."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + getattr(error, "signal", signal.SIGINT), ""
+    if retries.is_transient(error):
+        lost = "A service failed" + (", or this host lost contact with another" * several_hosts)
+        return TRY_AGAIN, f"{lost}: {first_line(error)}\nRun the same command again to go on."
+    if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has had enough.
+        return 128 + signal.SIGPIPE, ""
+    # On a cluster an OSError may come from one bad disk or mount, which a restart can leave behind.
+    final = UserError if several_hosts else UserError | OSError
+    if isinstance(error, final) or retries.is_refusal(error):
+        return 1, f"Error: {error}"
+    return CRASHED, "".join(traceback.format_exception(error))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,6 +5,8 @@ import pathlib
 
 from etils import epath
 
+from sflm_jax.retries import retrying
+
 PathLike = str | os.PathLike[str]
 
 
@@ -25,8 +27,11 @@ def resolve(path: PathLike) -> epath.Path:
 
 def write_atomically(path: epath.Path, content: str | bytes) -> None:
     """After a kill, the file holds either the old content or the new. A bucket's always do."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # A bucket needs no folders.
+        retrying(f"write {path}", lambda: path.write_bytes(data))
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path if is_remote(path) else path.with_name(f".{path.name}.partial")
-    draft.write_bytes(content.encode() if isinstance(content, str) else content)
-    if draft != path:
-        draft.replace(path)
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_bytes(data)
+    draft.replace(path)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import fsspec
 
-from sflm_jax.errors import UserError, first_line
+from sflm_jax.errors import TransientError, UserError, first_line
 from sflm_jax.paths import PathLike
+from sflm_jax.retries import is_transient
 
 
 @contextlib.contextmanager
@@ -14,10 +15,12 @@ def bucket(path: PathLike) -> Iterator[fsspec.AbstractFileSystem]:
     """Google Cloud Storage, with any failure to reach `path` explained."""
     try:
         yield fsspec.filesystem("gs")
-    except UserError:
-        raise
     except Exception as error:  # Those of gcsfs, google-auth and aiohttp share no other base.
+        if is_transient(error):  # gcsfs has already retried the request, with back-off.
+            raise TransientError(f"Cannot read {path} ({first_line(error)}).") from error
+        if isinstance(error, UserError):
+            raise
         raise UserError(
-            f"Cannot read {path} ({first_line(error)}). Check the name, the network and your "
-            "credentials (`gcloud auth application-default login`)."
+            f"Cannot read {path} ({first_line(error)}). Check the name and your credentials "
+            "(`gcloud auth application-default login`)."
         ) from error

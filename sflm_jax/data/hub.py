@@ -4,18 +4,55 @@ import contextlib
 import errno
 import fnmatch
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 
 from sflm_jax.data.formats import Record, Source, is_data_file, read_file
-from sflm_jax.errors import UserError, first_line
+from sflm_jax.errors import TransientError, UserError, first_line
+from sflm_jax.retries import retrying
+
+_TIMEOUT_SECONDS = 60
 
 
 def download(repo: str, name: str, **options: Any) -> Path:
-    return Path(huggingface_hub.hf_hub_download(repo, name, **options))
+    return _fetch(f"{repo}/{name}", lambda: huggingface_hub.hf_hub_download(repo, name, **options))
+
+
+def snapshot(repo: str, patterns: list[str], **options: Any) -> Path:
+    """A folder, named after the commit, that holds the repository's files that match."""
+
+    def whole() -> str:
+        folder = huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **options)
+        # If the hub fails to list the files, its client returns those that it happens to have.
+        try:
+            huggingface_hub.get_cached_repo_tree(repo, **options)
+        except huggingface_hub.errors.CachedRepoTreeNotFoundError as error:
+            if not huggingface_hub.is_offline_mode():
+                raise TransientError("the hub did not list the files") from error
+        return folder
+
+    return _fetch(repo, whole)
+
+
+def _fetch(what: str, call: Callable[[], str]) -> Path:
+    def attempt() -> str:
+        hooks = huggingface_hub.get_session().event_hooks["request"]
+        hooks.append(_limit_time)
+        try:
+            return call()
+        finally:
+            hooks.remove(_limit_time)
+
+    return Path(retrying(f"get {what} from the hub", attempt))
+
+
+def _limit_time(request: Any) -> None:
+    """The hub's client would wait for ever for a repository's commit or its list of files."""
+    limits = request.extensions["timeout"]
+    request.extensions["timeout"] = {step: limits[step] or _TIMEOUT_SECONDS for step in limits}
 
 
 def dataset_sources(path: str) -> list[Source]:
@@ -26,14 +63,7 @@ def dataset_sources(path: str) -> list[Source]:
     with explained(path, local_setting), disable_progress_bars():
         uri = huggingface_hub.parse_hf_uri(path)
         # Fetching the card alone pins the commit and caches the list of files for use offline.
-        commit = Path(
-            huggingface_hub.snapshot_download(
-                uri.id,
-                repo_type="dataset",
-                revision=uri.revision,
-                allow_patterns="README.md",
-            )
-        ).name
+        commit = snapshot(uri.id, ["README.md"], repo_type="dataset", revision=uri.revision).name
         files = huggingface_hub.get_cached_repo_tree(uri.id, repo_type="dataset", revision=commit)
 
     def read(name: str, columns: Sequence[str]) -> Iterator[Record]:
@@ -63,11 +93,13 @@ def explained(what: str, local_setting: str) -> Iterator[None]:
     """Turns a failure to fetch `what` into a message that offers `local_setting`."""
     try:
         yield
+    except TransientError as error:
+        raise TransientError(f"{error} Without a network, set {local_setting}.") from error
     except Exception as error:  # The hub's errors and its HTTP client's share no other base.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             way_out = "Free some space and run again, or set $HF_HOME to a folder on a larger disk"
         else:
-            way_out = f"Check the name and the network, or set {local_setting}"
+            way_out = f"Check the name and $HF_TOKEN, or set {local_setting}"
         raise UserError(
             f"Cannot get {what} from the hub ({first_line(error)}). {way_out}."
         ) from error

@@ -16,7 +16,7 @@ def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
     path = _download(name) if name.startswith("hf://") else paths.resolve(name)
     if not path.exists():
         raise UserError(f"There is no model at {name}: no such file or folder.")
-    if not path.is_dir():
+    if not path.stat().is_directory:  # For a bucket, `is_dir` takes a broken connection for "no".
         return authors.read(path, ema=ema)
     if (path / exports.DESCRIPTION).exists():
         return exports.read(path, ema=ema)
@@ -30,8 +30,6 @@ def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
 
 def _download(url: str) -> epath.Path:
     """hf://OWNER/REPO/FILE.ckpt, or hf://OWNER/REPO[/FOLDER] for an export."""
-    import huggingface_hub
-
     from sflm_jax.data import hub
 
     parts = url.removeprefix("hf://").strip("/").split("/")
@@ -45,7 +43,7 @@ def _download(url: str) -> epath.Path:
         prefix = f"{inside}/" if inside else ""
         hub.download(repo, prefix + exports.DESCRIPTION)
         patterns = [prefix + name for name in exports.FILES]
-        return epath.Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns)) / inside
+        return epath.Path(hub.snapshot(repo, patterns)) / inside
 
 
 __all__ = ["ModelSpec", "StoredModel", "read_model"]

@@ -1,30 +1,82 @@
-"""Turns SIGTERM and Ctrl-C into a request to checkpoint and stop."""
+"""SIGTERM and Ctrl-C: training checkpoints and stops, and all other work stops at once."""
 
 import contextlib
+import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from sflm_jax.errors import Interrupted
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_UNWIND_SECONDS = 2
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended work that had nothing to save."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+@contextlib.contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """Raises Stopped on a signal, and exits the process if that exception gets lost.
+
+    Python drops an exception that is raised in a garbage collector's callback, which JAX has.
+    Imports turn it into ImportError, and some libraries catch everything.
+    """
+    received: list[int] = []
+    timer = threading.Timer(_UNWIND_SECONDS, lambda: os._exit(128 + received[0]))
+    report = sys.unraisablehook
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            timer.start()
+        raise Stopped(number)
+
+    def dropped(event: Any) -> None:
+        if isinstance(event.exc_value, Stopped):
+            os._exit(128 + event.exc_value.signal)
+        report(event)
+
+    sys.unraisablehook = dropped
+    try:
+        with _handling(stop):
+            yield
+    finally:
+        sys.unraisablehook = report
+        timer.cancel()
+        if received:
+            raise Stopped(received[0])
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
 
 
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self._saved_step: int | None = None
-        self._previous: dict[int, Any] = {}
+        self._handling = _handling(self._handle)
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        self._handling.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        self._handling.__exit__(None, None, None)
 
     @contextlib.contextmanager
     def at_once(self, saved_step: int) -> Iterator[None]:

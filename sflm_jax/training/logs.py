@@ -1,8 +1,10 @@
 """metrics.jsonl and TensorBoard."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import tempfile
 import time
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ from etils import epath
 
 from sflm_jax import paths
 from sflm_jax.errors import UserError
+from sflm_jax.retries import retrying
 from sflm_jax.training.workdir import METRICS, take_over
 
 _FLUSH_SECONDS = 30
@@ -60,6 +63,10 @@ class Logs:
         paths.write_atomically(self._path, "".join(self._lines))
         self._flushed, self._tracked = time.monotonic(), tracked  # A W&B run, or None.
         events = os.fspath(workdir / "tensorboard")
+        self._cleanup, self._staged = contextlib.ExitStack(), None
+        if paths.is_remote(workdir):
+            # tensorboardX uploads from a thread that dies at a fault, and then `write` would hang.
+            events = self._staged = self._cleanup.enter_context(tempfile.TemporaryDirectory())
         self._board = SummaryWriter(events, purge_step=(self.last_step or 0) + 1)
 
     @property
@@ -81,16 +88,23 @@ class Logs:
 
     def flush(self) -> None:
         """Call it before a checkpoint, whose earlier lines would never be written again."""
-        # An object in a bucket can only be replaced, and not often.
-        if paths.is_remote(self._path):
-            self._check_owner()
-            self._path.write_text("".join(self._lines))
         self._board.flush()
+        self._upload()
         self._flushed = time.monotonic()
+
+    def _upload(self) -> None:
+        """An object in a bucket can only be replaced, and not often."""
+        if self._staged:
+            retrying(f"reach {self._path.parent}", self._check_owner)
+            paths.write_atomically(self._path, "".join(self._lines))
+            for events in epath.Path(self._staged).iterdir():
+                copy = self._path.parent / "tensorboard" / events.name
+                paths.write_atomically(copy, events.read_bytes())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.flush()
-        self._board.close()
+        with self._cleanup:
+            self._board.close()
+            self._upload()

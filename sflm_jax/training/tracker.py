@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,11 @@ from typing import Any
 from etils import epath
 
 from sflm_jax import paths
-from sflm_jax.errors import Interrupted, UserError
+from sflm_jax.errors import Interrupted, TransientError, UserError
+from sflm_jax.retries import retrying
+
+# W&B raises CommError for a refusal as well as for an outage.
+_REFUSED = re.compile(r"\b40[0134]\b|permission|not logged in|not found", re.IGNORECASE)
 
 
 def check_installed() -> None:
@@ -28,17 +33,23 @@ def open_run(
     identity = workdir / "wandb-id"
     if not (resumed and identity.exists()):
         paths.write_atomically(identity, uuid.uuid4().hex)
-    try:
-        run = wandb.init(
-            project=project,
-            name=workdir.name,
-            id=identity.read_text(),
-            resume="allow",
-            config=settings,
-            dir=os.fspath(paths.cache_root() if paths.is_remote(workdir) else workdir),
-        )
-    except wandb.Error as error:
-        raise UserError(f"Weights & Biases did not start: {error}") from error
+
+    def start() -> Any:
+        try:
+            return wandb.init(
+                project=project,
+                name=workdir.name,
+                id=identity.read_text(),
+                resume="allow",
+                config=settings,
+                dir=os.fspath(paths.cache_root() if paths.is_remote(workdir) else workdir),
+            )
+        except wandb.Error as error:
+            if type(error) is wandb.errors.CommError and not _REFUSED.search(str(error)):
+                raise TransientError(str(error)) from error
+            raise UserError(f"Weights & Biases did not start: {error}") from error
+
+    run = retrying("start Weights & Biases", start)
     # W&B's own step cannot go back, as ours does when a run resumes from a checkpoint.
     run.define_metric("*", step_metric="step")
     status = 1

@@ -8,6 +8,8 @@ import json
 import socket
 import sys
 import threading
+import time
+import types
 
 import fsspec
 import huggingface_hub
@@ -15,9 +17,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
+from support import ROOT
 
-from sflm_jax import data
-from sflm_jax.errors import UserError
+from sflm_jax import data, retries, storage
+from sflm_jax.data import hub as client
+from sflm_jax.data.tokenizer import load_tokenizer
+from sflm_jax.errors import TransientError, UserError
 
 PATH = "hf://datasets/owner/corpus/plain_text/train-*"
 
@@ -47,8 +52,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
         commit = sha(b"".join(files.values()))
+        fault = self.server.fault(self.command, path)
+        if fault == "stall":
+            self.rfile.read()  # Until the client gives up.
+        if fault in ("stall", "reset"):
+            return
+        if isinstance(fault, int):
+            return self.send_error(fault)
         if "/resolve/" in path:
-            name = path.split("/", 6)[6]
+            name = path.partition("/resolve/")[2].partition("/")[2]
             body = files[name]
             if self.command == "GET":
                 self.server.downloads.append(name)
@@ -68,7 +80,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
     do_HEAD = do_GET
 
@@ -76,7 +88,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.downloads = []
+    server.downloads, server.fault = [], lambda method, path: None
     server.files = {
         "README.md": b"A card.",
         "plain_text/train-1.parquet": parquet("c" * 40),
@@ -182,6 +194,77 @@ def test_offline_finds_what_was_prepared_and_explains_what_is_missing(hub, prepa
     for path in (PATH, "hf://datasets/owner/other"):
         with pytest.raises(UserError, match=r"Cannot get hf://.*local copy"):
             prepare(path)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Ours, which take no time here. Those of the hub's client are skipped."""
+    taken = []
+    clock = types.SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken))
+    monkeypatch.setattr(retries, "time", clock)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(client, "_TIMEOUT_SECONDS", 0.5)
+    return taken
+
+
+@pytest.mark.parametrize(
+    ("fault", "where"),
+    [
+        (503, "/api/"),
+        (429, "/tree/"),
+        ("stall", "/api/"),
+        ("cut", "/api/"),
+        (500, "HEAD"),
+        ("reset", "train-0"),
+        (502, "GET /datasets"),
+        ("cut", "train-1"),
+    ],
+)
+def test_a_fault_of_the_hub_is_outlasted(hub, pauses, fault, where):
+    hub.fault = lambda *request: fault if not pauses and where in " ".join(request) else None
+    assert initials(PATH) == "abc"
+    assert pauses
+
+
+@pytest.mark.parametrize(
+    "fetch",
+    [
+        lambda: initials(PATH),
+        lambda: load_tokenizer("owner/model"),
+        lambda: storage.read_model("hf://owner/model/a.ckpt"),
+    ],
+    ids=["data", "tokenizer", "model"],
+)
+def test_a_refusal_is_final_and_a_long_outage_is_not(hub, pauses, monkeypatch, fetch):
+    monkeypatch.setenv("SFLM_JAX_RETRY_SECONDS", "1")
+    for status in (401, 403, 404):
+        hub.fault = lambda *_, status=status: status
+        with pytest.raises(UserError, match="from the hub"):
+            fetch()
+    assert not pauses
+    hub.fault = lambda *_: 503
+    with pytest.raises(TransientError, match="503"):
+        fetch()
+
+
+def test_an_export_is_not_taken_as_damaged_while_the_hub_cannot_list_it(hub, pauses):
+    export = ROOT / "tests" / "formats" / "1" / "export"
+    hub.files = {file.name: file.read_bytes() for file in export.iterdir()}
+    hub.fault = lambda _, path: 503 if "/api/" in path and not pauses else None
+    assert storage.read_model("hf://owner/model").step == 4
+
+
+def test_a_bucket_that_breaks_off_in_a_file_may_be_tried_again(bucket, monkeypatch):
+    class Broken(io.BytesIO):
+        def read(self, *_):
+            raise ConnectionResetError("reset by peer")
+
+        read1 = readinto = readline = read
+
+    monkeypatch.setattr(bucket, "_open", lambda path, **_: Broken(bucket.objects[path]))
+    for name in ("1.jsonl.gz", "2.parquet", "deep/3.txt"):
+        with pytest.raises(TransientError, match=f"gs://b/corpus/{name}"):
+            initials(f"gs://b/corpus/{name}")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,98 @@
+"""Tells network faults that pass from those that stay, and retries the first kind."""
+
+import itertools
+import logging
+import os
+import random
+import re
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from sflm_jax.errors import TransientError, UserError, first_line
+
+T = TypeVar("T")
+
+# By name, since the clients are slow to import and share no base class.
+_NETWORK_ERRORS = {
+    "ConnectionError",  # Python's and that of requests.
+    "TimeoutError",
+    "gaierror",
+    "IncompleteRead",
+    "NetworkError",  # httpx
+    "ProxyError",
+    "RemoteProtocolError",
+    "TimeoutException",
+    "ClientConnectionError",  # aiohttp
+    "ClientPayloadError",
+    "ChunkedEncodingError",  # requests
+    "ChecksumError",  # gcsfs
+    "XetDownloadError",
+}
+# These derive from the classes above, but say nothing about the network.
+_LOCAL_ERRORS = {"BrokenPipeError", "OfflineModeIsEnabled", "Timeout"}  # The last is filelock's.
+# TensorStore, XLA and the hub's check of a file's size have only their messages.
+_PASSING = re.compile(
+    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):|\b(Gloo|NCCL) |^Consistency check failed"
+)
+_REFUSED = re.compile(r"\b(PERMISSION_DENIED|UNAUTHENTICATED):|^Forbidden: ")
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether an outage, a time-out or a broken connection caused `error`, however wrapped."""
+    causes = list(_causes(error))
+    bad_certificate = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes)
+    return any(map(_passes, causes)) and not bad_certificate
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether a server denied access."""
+    return any(_status(c) in (401, 403) or _REFUSED.search(str(c)) for c in _causes(error))
+
+
+def retrying(what: str, call: Callable[[], T]) -> T:
+    """Repeats `call` through transient faults for two minutes, then raises TransientError."""
+    patience = os.environ.get("SFLM_JAX_RETRY_SECONDS") or "120"
+    if not patience.isdecimal():
+        raise UserError(f"$SFLM_JAX_RETRY_SECONDS={patience} is not a whole number of seconds.")
+    deadline, attempts = time.monotonic() + int(patience), itertools.count()
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if not is_transient(error):
+                raise
+            fault = f"Cannot {what} ({first_line(next(filter(_passes, _causes(error))))})."
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TransientError(fault) from error
+        # The random factor keeps many hosts from asking again at the same moment.
+        pause = min(left, min(2 ** next(attempts), 20) * random.uniform(0.5, 1))
+        logging.getLogger(__name__).warning("%s Trying again in %.0f s.", fault, pause)
+        time.sleep(pause)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _passes(error: BaseException) -> bool:
+    if isinstance(error, TransientError | UserError):  # A UserError may quote the user's text.
+        return isinstance(error, TransientError)
+    if status := _status(error):
+        return status in (408, 429) or status >= 500
+    if type(error).__name__ in _LOCAL_ERRORS:
+        return False
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return bool(names & _NETWORK_ERRORS or _PASSING.search(str(error)))
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP error, which httpx and requests keep in one place, gcsfs and urllib in another."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) and status >= 400 else None
