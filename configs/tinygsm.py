@@ -14,6 +14,7 @@ def get_config() -> ml_collections.ConfigDict:
     config.data.update(prompt_column="question", answer_column="code", validation_share=0.01)
     config.data.update(tokenizer="HuggingFaceTB/SmolLM-135M", length=512)
     config.data.separator = "\\n"  # A backslash and an n, as in the authors' checkpoints.
+    config.data.skip_unspellable = True  # SmolLM has no tokens for six control characters.
     config.model.update(width=768, depth=12, heads=12)
     config.train.update(steps=250_000, batch_size=512)
     config.sample.steps = 32

@@ -119,9 +119,9 @@ class Job:
 def _check_layout(lm: LanguageModel, prepared: data.PreparedData) -> None:
     check_tokens(lm.codec, prepared.codec, "The model")
     layouts = [codec.to_dict() | {"tokenizer": None} for codec in (lm.codec, prepared.codec)]
-    for key, value in layouts[0].items():
-        if layouts[1][key] != value:
-            raise UserError(f"The model has {key}={value!r}, but the data has {layouts[1][key]!r}.")
+    for key in sorted(layouts[0].keys() | layouts[1].keys()):
+        if (own := layouts[0].get(key)) != (given := layouts[1].get(key)):
+            raise UserError(f"The model has {key}={own!r}, but the data has {given!r}.")
 
 
 def _own_settings(stored: storage.StoredModel) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Tokenises documents or pairs into a shard, a block at a time, resuming where it stopped."""
 
 import itertools
+import logging
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -75,9 +76,10 @@ def write_pairs(
 
     most_characters, start = room * tokenizer.longest, Position(**shard.progress)
     blocks = _read_blocks(sources, lambda file: file.read(columns), settings.max_documents, start)
-    for texts, ids in _tokenised(shard, tokenizer, map(laid_out, blocks), len(sources)):
+    blocks, skip = map(laid_out, blocks), settings.skip_unspellable
+    for texts, ids in _tokenised(shard, tokenizer, blocks, len(sources), skip):
         lengths = np.fromiter(map(len, ids), "<i8")
-        fits = (lengths[::2] > 0) & (lengths[::2] + lengths[1::2] <= room)
+        fits = (lengths[::2] > 0) & (lengths[1::2] > 0) & (lengths[::2] + lengths[1::2] <= room)
         # A hash of the prompt sends all its repeats the same way, with nothing to remember.
         lots = np.array([zlib.crc32(text.strip().encode(), settings.seed) for text in texts[::2]])
         held_out = lots / 2**32 < settings.validation_share
@@ -88,9 +90,12 @@ def write_pairs(
 
 
 def _tokenised(
-    shard: Shard, tokenizer: Tokenizer, blocks: Iterator[Block], files: int
+    shard: Shard, tokenizer: Tokenizer, blocks: Iterator[Block], files: int, skip: bool = False
 ) -> Iterator[tuple[list[str], list[np.ndarray]]]:
-    """Each block's texts and ids. A block counts as written once the next is asked for."""
+    """Each block's texts and ids. A block counts as written once the next is asked for.
+
+    A text that its ids do not spell is refused, or with `skip` gets no ids.
+    """
     committed, done = time.monotonic(), Position(**shard.progress).documents
     with (
         tqdm(desc="Tokenising", initial=done, unit=" documents", disable=None) as bar,
@@ -102,10 +107,15 @@ def _tokenised(
         while job:
             ((texts, places, position), encoding), job = job, next(jobs, None)
             ids = encoding.result()
-            if (index := tokenizer.first_loss(texts, ids)) is not None:
+            while (index := tokenizer.first_loss(texts, ids)) is not None:
                 name, number = places[index]
-                loss = tokenizer.describe_loss(texts[index], ids[index])
-                raise UserError(f"{name}, record {number}: {loss}")
+                loss = (
+                    f"{name}, record {number}: {tokenizer.describe_loss(texts[index], ids[index])}"
+                )
+                if not skip:
+                    raise UserError(loss)
+                logging.getLogger(__name__).warning("Leaving out %s", loss)
+                texts[index], ids[index] = "", ids[index][:0]
             yield texts, ids
             shard.progress = position._asdict()
             bar.set_postfix_str(f"file {min(position.source + 1, files)} of {files}", refresh=False)

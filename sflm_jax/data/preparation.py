@@ -84,6 +84,8 @@ def prepare(settings: DataSettings, not_data: NotData | None = None) -> Prepared
     """Makes the examples, or finds them in the cache."""
     if settings.prompt_rate and settings.task != "text":
         raise UserError(f"data.prompt_rate is for text; {settings.task} has prompts. Set it to 0.")
+    if settings.skip_unspellable and settings.task != "pairs":
+        raise UserError(f"data.skip_unspellable is for pairs, not {settings.task}. Unset it.")
     codec = make_codec(settings)
     if isinstance(codec, SudokuCodec):
         return _split(settings, codec, _sudoku_shard(settings))
@@ -200,7 +202,7 @@ def _fitting(settings: DataSettings, shard: Shard) -> str:
     kept = (shard.count("train.ends") + shard.count("validation.ends")) // 2
     return (
         f"{kept:,} of the {shard.progress['documents']:,} pairs in {settings.path} fit in "
-        f"data.length={settings.length}"
+        f"data.length={settings.length}{' and can be spelled' * settings.skip_unspellable}"
     )
 
 
@@ -228,7 +230,7 @@ def _corpus_shard(settings: DataSettings, codec: TextCodec | PairsCodec, other: 
         write = functools.partial(corpus.write_text, codec)
     else:
         recipe += [codec.to_dict(), settings.prompt_column, settings.answer_column]
-        recipe += [settings.validation_share, settings.seed]
+        recipe += [settings.validation_share, settings.seed, settings.skip_unspellable]
         write = functools.partial(corpus.write_pairs, codec)
 
     def build(shard: Shard) -> None:

@@ -27,6 +27,7 @@ class DataSettings:
     prompt_column: str = "question"  # Pairs: the column that is given.
     answer_column: str = "answer"  # Pairs: the column that is generated.
     separator: str = "\n"  # Pairs: what stands between prompt and answer.
+    skip_unspellable: bool = False  # Pairs: leave out those that the tokenizer would change.
     validation_share: BelowOne = 0.05  # Held out: this share of the tokens, or of the prompts.
     validation_documents: Positive | None = None  # Text: the last N documents, if that is less.
     max_documents: Positive | None = None  # Read only the first N documents or pairs.

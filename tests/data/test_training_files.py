@@ -196,3 +196,13 @@ def test_damage_anywhere_in_a_shard_has_it_made_again(prepare, tmp_path):
     for manifest in ("[]", '{"format": 1}', "\0"):
         (first.directory / "manifest.json").write_text(manifest)
         assert prepare({}).fingerprint == fingerprint
+
+
+def test_pairs_that_cannot_be_spelled_are_refused_unless_they_may_be_skipped(prepare, caplog):
+    odd = [{"question": "a\x04", "answer": "b"}, {"question": "c", "answer": "d\x04"}]
+    files = {"a.jsonl": pairs(range(50)) + lines(odd)}
+    options = {"task": "pairs", "tokenizer": "HuggingFaceTB/SmolLM-135M", "validation_share": 0.2}
+    with pytest.raises(UserError, match="record 51: The tokenizer cannot spell"):
+        prepare(files, **options)
+    found = prepare({}, skip_unspellable=True, **options)
+    assert len(found.train) + len(found.validation) == 50 and "record 52" in caplog.text
