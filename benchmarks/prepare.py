@@ -5,6 +5,7 @@ python benchmarks/prepare.py text CORPUS [--tokenizer NAME] [--megabytes 50 500]
 python benchmarks/prepare.py pairs CORPUS [--tokenizer NAME] [--megabytes 10 100]
 
 A corpus is repeated to each size, and written as Parquet (text also as one .txt file).
+Each repeat of a text has its words in a new order, or there would be nothing to hold out.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -54,7 +56,7 @@ def measure(settings: data.DataSettings) -> tuple[Cost, float, float]:
         while wait([job], timeout=0.02).not_done:
             peak = max(peak, psutil.Process().memory_info().rss)
         total, prepared = job.result()
-        loading = timed(lambda: data.prepare(settings))[0]  # Loading the tokenizer is no work.
+        loading = timed(lambda: data.make_codec(settings))[0]  # Loading the tokenizer is no work.
         batches = data.train_batches(prepared, batch_size=64, seed=0, start=0)
         next(batches)
         return (
@@ -80,6 +82,11 @@ def report_tokenizer(label: str, name: str, texts: list[str], use: Callable[[Any
     print(f"encode_batch {label}: {speed(sum(map(len, texts)) / 1e6, cost)}")
 
 
+def shuffled(texts: list[str], repeats: int) -> list[str]:
+    rng, words = np.random.default_rng(0), [np.array(text.split(" "), object) for text in texts]
+    return [" ".join(rng.permutation(each).tolist()) for _ in range(repeats) for each in words]
+
+
 def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
     if task == "text":
         columns, length = ["text"], 1024
@@ -92,25 +99,26 @@ def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
         columns, length = ["question", "answer"], 512
         rows = list(data.read_records(path, columns))
     texts = [text for row in rows for text in row]
-    table = pa.table(list(zip(*rows, strict=True)), columns)
     once = sum(map(len, texts)) / 1e6
     for size in sizes:
         repeats = max(round(size / once), 1)
+        many = shuffled(texts, repeats) if task == "text" else texts * repeats
+        table = pa.table([many[i :: len(columns)] for i in range(len(columns))], columns)
         with tempfile.TemporaryDirectory() as folder:
             files = [Path(folder, "corpus.parquet")]
-            pq.write_table(pa.concat_tables([table] * repeats), files[0], use_dictionary=False)
+            pq.write_table(table, files[0], use_dictionary=False)
             if task == "text":
                 files.append(Path(folder, "corpus.txt"))
                 with files[1].open("w", encoding="utf-8") as file:
-                    file.writelines(texts * repeats)
+                    file.writelines(many)
             for name in files:
                 settings = data.DataSettings(
                     task=task, path=str(name), tokenizer=tokenizer, length=length
                 )
                 report(f"{once * repeats:.0f} MB of {name.suffix}", settings, once * repeats)
-    report_tokenizer("alone", tokenizer, texts * repeats, len)
+    report_tokenizer("alone", tokenizer, many, len)
     report_tokenizer("alone, on text that is not repeated", tokenizer, texts, len)
-    report_tokenizer("with its ids read as lists", tokenizer, texts * repeats, lambda e: len(e.ids))
+    report_tokenizer("with its ids read as lists", tokenizer, many, lambda e: len(e.ids))
 
 
 def sudoku() -> None:
