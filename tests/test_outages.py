@@ -226,8 +226,9 @@ def test_a_closed_pipe_ends_the_command_quietly():
         "gc.callbacks.append(lambda *_: signal.raise_signal(2)); gc.collect(); print('went on')",
         "try: signal.raise_signal(2)\nexcept BaseException: raise ImportError",
         "try: signal.raise_signal(2)\nexcept BaseException: time.sleep(600)",
+        "import atexit; atexit.register(os.abort); signal.raise_signal(2)",
     ],
-    ids=["in a collection", "in an import", "caught"],
+    ids=["in a collection", "in an import", "caught", "before a clean-up that crashes"],
 )
 def test_ctrl_c_is_never_lost(code):
     with running(code) as process:

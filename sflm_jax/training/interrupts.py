@@ -1,5 +1,6 @@
 """SIGTERM and Ctrl-C: training checkpoints and stops, and all other work stops at once."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -51,6 +52,8 @@ def stopping_on_signals() -> Iterator[None]:
         sys.unraisablehook = report
         timer.cancel()
         if received:
+            # JAX's own clean-up crashes if a compilation is still running.
+            atexit.register(os._exit, 128 + received[0])
             raise Stopped(received[0])
 
 
