@@ -93,9 +93,13 @@ def _expand(path: str, parts: list[str], skipped: set[str]) -> Iterator[str]:
 def _list_bucket(path: str, skipped: set[str]) -> tuple[bool, dict[str, str]]:
     with bucket(path) as storage:
         storage.invalidate_cache()  # An earlier listing would hide an object replaced since.
-        if is_folder := storage.isdir(path):
+        try:  # `isdir` and `isfile` would take an outage for "no".
+            kind = storage.info(path)["type"]
+        except FileNotFoundError:
+            kind = None
+        if is_folder := kind == "directory":
             found = storage.find(path, detail=True)
-        elif storage.isfile(path):
+        elif kind == "file":
             return False, {path: f"{path} {storage.info(path)['generation']}"}
         else:
             found = storage.glob(path, detail=True)

@@ -4,7 +4,6 @@ import dataclasses
 import json
 from pathlib import Path
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import safetensors
@@ -12,6 +11,7 @@ import tokenizers
 from jaxtyping import Array, Float, Int
 
 from sflm_jax import devices
+from sflm_jax.data import hub
 from sflm_jax.errors import UserError
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
@@ -70,7 +70,8 @@ def load(name: str) -> GPT2:
             blocks=blocks,
         )
     except (ValueError, KeyError, safetensors.SafetensorError) as error:
-        cause = f"its config.json lacks {error}" if isinstance(error, KeyError) else error
+        cause = f"its config.json lacks {error}" if isinstance(error, KeyError) else str(error)
+        cause = cause.rstrip(".")
         raise UserError(
             f"Cannot load the judge {name!r}: {cause}.\nName a GPT-2 model on the Hugging Face "
             f"hub, or a folder that holds its {', '.join(FILES)}. On a machine with a network, "
@@ -84,11 +85,8 @@ def _find(name: str, file: str) -> Path:
         if not (folder / file).is_file():
             raise UserError(f"the folder has no {file}")
         return folder / file
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, file))
-    except Exception as error:  # The hub's and its HTTP clients' errors share no other base.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"it is no folder, and {file} could not be fetched ({reason})") from error
+    with hub.explained(f"{name}/{file}", f"eval.judge to a folder with its {', '.join(FILES)}"):
+        return hub.download(name, file)
 
 
 def _read_weights(path: Path, config: dict) -> tuple[Weights, list[Weights]]:

@@ -16,10 +16,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
-from sflm_jax import parsing, paths
+from sflm_jax import devices, parsing
 from sflm_jax.data import DataSettings, Provenance
 from sflm_jax.data.shards import digest
-from sflm_jax.errors import TransientError, UserError
+from sflm_jax.errors import UserError
 from sflm_jax.storage.checksums import checksum
 from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version
 
@@ -63,7 +63,7 @@ class Checkpoints:
         except _NOT_THE_FILES:
             raise
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk.
-            raise _fault(self._directory)(
+            raise UserError(
                 f"Cannot write a checkpoint to {self._directory} ({_summary(error)}). The earlier "
                 "ones are intact: mend the cause and run the same command again."
             ) from error
@@ -71,9 +71,10 @@ class Checkpoints:
 
 def newest(path: epath.Path) -> epath.Path | None:
     """The last whole checkpoint of a run, or `path` itself if it is one."""
-    if (path / "about").is_dir():
+    # For a bucket, `is_dir` takes a broken connection for "no", and the run would start afresh.
+    if (path / "about").exists() and (path / "about").stat().is_directory:
         return path
-    if not (path / "checkpoints").is_dir():
+    if not (path / "checkpoints").exists():
         return None
     steps = list(ocp.step.standard_name_format().find_all(path / "checkpoints"))
     return max(steps, key=lambda found: found.step).path if steps else None
@@ -134,12 +135,13 @@ def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
 
 @contextlib.contextmanager
 def _reading(checkpoint: epath.Path) -> Iterator[None]:
+    devices.wait_for_hosts()  # Orbax ends each read with a collective, which has a time limit.
     try:
         yield
     except _NOT_THE_FILES:
         raise
     except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-        raise _fault(checkpoint)(_unreadable(checkpoint, _summary(error))) from error
+        raise UserError(_unreadable(checkpoint, _summary(error))) from error
 
 
 def _damaged(checkpoint: epath.Path, item: str) -> UserError:
@@ -151,11 +153,6 @@ def _unreadable(checkpoint: epath.Path, reason: str) -> str:
         f"The checkpoint {checkpoint} cannot be read ({reason}). Nothing was changed. "
         "If it is damaged, move that folder out of the run to go on from the one before it."
     )
-
-
-def _fault(path: epath.Path) -> type[Exception]:
-    """Cloud errors are often transient, so there the launchers are told to try again."""
-    return TransientError if paths.is_remote(path) else UserError
 
 
 def _summary(error: Exception) -> str:

@@ -94,7 +94,6 @@ class Run:
         if profile and self.done == train.steps:
             raise UserError("The run is finished, so it has no step to profile. Raise train.steps.")
         with contextlib.ExitStack() as stack:
-            self._stop = stack.enter_context(StopRequest())
             if leader:
                 folder.save_settings(self.workdir, self.settings)
                 tracked = None
@@ -102,6 +101,8 @@ class Run:
                     about = (train.wandb_project, self.workdir, self.settings.to_dict())
                     tracked = stack.enter_context(tracker.open_run(*about, resumed=self.done > 0))
                 self._logs = stack.enter_context(Logs(self.workdir, self.done, tracked))
+            devices.wait_for_hosts()
+            self._stop = stack.enter_context(StopRequest())
             self._checkpoints = stack.enter_context(
                 checkpoints.Checkpoints(self.workdir, train.keep_checkpoints, self.provenance)
             )

@@ -176,10 +176,10 @@ def test_without_a_network_the_error_says_how_to_supply_the_model(tmp_path):
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "NO_PROXY": "*"}
         done = subprocess.run(
             [sys.executable, "-c", script],
-            env=os.environ | hub | {"HF_HUB_CACHE": str(tmp_path)},
+            env=os.environ | hub | {"HF_HUB_CACHE": str(tmp_path), "SFLM_JAX_RETRY_SECONDS": "0"},
             capture_output=True,
             text=True,
         )
-    error = done.stderr.rpartition("UserError: ")[2]
-    assert "config.json could not be fetched" in error
-    assert "hf download openai-community/gpt2-large" in error
+    error = done.stderr.rpartition("TransientError: ")[2]
+    assert error.startswith("Cannot get openai-community/gpt2-large/config.json")
+    assert "set eval.judge to a folder" in error
