@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sflm_jax.errors import UserError
+from sflm_jax.errors import TransientError, UserError
 
 if TYPE_CHECKING:
     from sflm_jax import plots, sphere
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LanguageModel",
+    "TransientError",
     "UserError",
     "default_config",
     "evaluate",

@@ -45,10 +45,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("sample").add_argument
     add("--prompt", action="append", default=[], help="a prompt or a puzzle; may be repeated")
-    add(
-        "--prompts", metavar="FILE", help="one a line, or .jsonl with `prompt`; - is standard input"
-    )
-    add("--format", choices=["text", "jsonl"], help="(default: text, unless --output is .jsonl)")
+    add("--prompts", metavar="FILE", help="one a line, or a table with `prompt`; - is stdin")
+    add("--format", choices=["text", "jsonl"], help="(default: as --output is named, or text)")
     add("--html", metavar="FILE", help="the page of steps, or none (default: in WORKDIR/samples)")
 
     add = parser.add_argument_group("plan").add_argument
