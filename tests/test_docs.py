@@ -92,7 +92,7 @@ def test_the_commands_and_snippets_run_at_a_tiny_size(home, monkeypatch, capsys)
     for block in blocks("python"):
         block = re.sub('hf://[^"]*', str(REFERENCE / "sflm_arch.ckpt"), block)
         block = block.replace("openai-community/gpt2-large", "distilbert/distilgpt2")
-        exec(block, {"texts": ["A cat sat."], "token_rows": [[1, 2, 3]]})
+        exec(block, {})
     assert re.search(r"\(2, 32\)\nThe.* end", capsys.readouterr().out, re.DOTALL)
 
 

@@ -1,7 +1,8 @@
 """Files of format 1, as first released. Every later release must open them: never remake them.
 
 `formats/1/run` is four steps of a tiny S-FLM on the shard in `formats/1/data`, `export` is its
-export, and `expected.json` has what that release computed from them.
+export, and `expected.json` has what that release computed from them. `formats/1-hashed` has a run
+of text and its export, with the checksums and the hashes of training data that 0.4.0 added.
 """
 
 import json
@@ -12,6 +13,7 @@ import pytest
 from support import ROOT, logged
 
 import sflm_jax
+from sflm_jax import data, storage
 
 FORMAT_1 = ROOT / "tests" / "formats" / "1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
@@ -33,3 +35,17 @@ def test_a_run_resumes_on_its_prepared_shard(tmp_path, monkeypatch):
     sflm_jax.train(workdir=tmp_path / "run", overrides=more)
     losses = [line["loss"] for line in logged(tmp_path / "run")]
     assert losses == pytest.approx(EXPECTED["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["run", "export"])
+def test_stored_checksums_and_hashes_still_match(tmp_path, kind):
+    folder = FORMAT_1.with_name("1-hashed")
+    provenance = storage.read_model(folder / kind).provenance
+    documents = (folder / "corpus.jsonl").read_text().splitlines()
+    joined = "".join(json.loads(line)["text"] for line in documents[:30] if len(line) > 99)
+    (tmp_path / "passages.txt").write_text(joined)
+    (tmp_path / "documents.jsonl").write_text("\n".join(documents[:30:2]))  # The short ones.
+    for name in ("passages.txt", "documents.jsonl"):
+        settings = data.DataSettings(path=tmp_path / name, length=16, validation_share=0.3)
+        prepared = data.prepare(settings)
+        assert prepared.validation and not data.held_out(prepared, provenance).split

@@ -275,7 +275,6 @@ def test_hub_paths_fetch_a_checkpoint_or_an_export(tmp_path, monkeypatch):
         "hf_hub_download",
         lambda repo, name: (tmp_path / repo / name).resolve(strict=True),
     )
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda repo, **_: tmp_path / repo)
     assert sflm_jax.load("hf://me/models/runs/mdlm.ckpt").spec.method_name == "mdlm"
     assert sflm_jax.load("hf://me/models/duo").spec.method_name == "duo"
     with pytest.raises(UserError, match=r"Cannot get hf://me/models/none\.ckpt"):

@@ -21,11 +21,12 @@ def download(repo: str, name: str, **options: Any) -> Path:
     return _fetch(f"{repo}/{name}", lambda: huggingface_hub.hf_hub_download(repo, name, **options))
 
 
-def snapshot(repo: str, patterns: list[str], **options: Any) -> Path:
-    """A folder, named after the commit, that holds the repository's files that match."""
+def _listed_commit(repo: str, revision: str | None) -> str:
+    """Fetching a data set's card pins its commit, and caches its list of files for use offline."""
+    options: dict[str, Any] = {"repo_type": "dataset", "revision": revision}
 
-    def whole() -> str:
-        folder = huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **options)
+    def fetch_card() -> str:
+        folder = huggingface_hub.snapshot_download(repo, allow_patterns="README.md", **options)
         # If the hub fails to list the files, its client returns those that it happens to have.
         try:
             huggingface_hub.get_cached_repo_tree(repo, **options)
@@ -34,7 +35,7 @@ def snapshot(repo: str, patterns: list[str], **options: Any) -> Path:
                 raise TransientError("the hub did not list the files") from error
         return folder
 
-    return _fetch(repo, whole)
+    return _fetch(repo, fetch_card).name
 
 
 def _fetch(what: str, call: Callable[[], str]) -> Path:
@@ -62,8 +63,7 @@ def dataset_sources(path: str) -> list[Source]:
     local_setting = "data.path to a local copy of its files"
     with explained(path, local_setting), disable_progress_bars():
         uri = huggingface_hub.parse_hf_uri(path)
-        # Fetching the card alone pins the commit and caches the list of files for use offline.
-        commit = snapshot(uri.id, ["README.md"], repo_type="dataset", revision=uri.revision).name
+        commit = _listed_commit(uri.id, uri.revision)
         files = huggingface_hub.get_cached_repo_tree(uri.id, repo_type="dataset", revision=commit)
 
     def read(name: str, columns: Sequence[str]) -> Iterator[Record]:

@@ -13,7 +13,7 @@ from sflm_jax.storage.spec import ModelSpec, StoredModel
 def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
     """Opens a run, one of its checkpoints, an export or an authors' .ckpt, also from hf://."""
     name = os.fspath(source)
-    path = _download(name) if name.startswith("hf://") else paths.resolve(name)
+    path = _download(name, ema) if name.startswith("hf://") else paths.resolve(name)
     if not path.exists():
         raise UserError(f"There is no model at {name}: no such file or folder.")
     if not path.stat().is_directory:  # For a bucket, `is_dir` takes a broken connection for "no".
@@ -28,7 +28,7 @@ def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
     return checkpoints.read_model(checkpoint, ema=ema)
 
 
-def _download(url: str) -> epath.Path:
+def _download(url: str, ema: bool) -> epath.Path:
     """hf://OWNER/REPO/FILE.ckpt, or hf://OWNER/REPO[/FOLDER] for an export."""
     from sflm_jax.data import hub
 
@@ -39,11 +39,11 @@ def _download(url: str) -> epath.Path:
     with hub.explained(url, "the path to a local copy"):
         if inside.endswith(".ckpt"):
             return epath.Path(hub.download(repo, inside))
-        # Fetched first, so that a repository of another kind is not downloaded whole.
         prefix = f"{inside}/" if inside else ""
-        hub.download(repo, prefix + exports.DESCRIPTION)
-        patterns = [prefix + name for name in exports.FILES]
-        return epath.Path(hub.snapshot(repo, patterns)) / inside
+        folder = epath.Path(hub.download(repo, prefix + exports.DESCRIPTION)).parent
+        for name in exports.needed_files(folder, ema=ema):
+            hub.download(repo, prefix + name)
+        return folder
 
 
 __all__ = ["ModelSpec", "StoredModel", "read_model"]

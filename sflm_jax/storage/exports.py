@@ -18,7 +18,6 @@ from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version
 
 DESCRIPTION = "sflm_jax.json"
 _TOKENIZER, _SCHEDULE, _SEEN = "tokenizer.json", "schedule.json", "seen.safetensors"
-FILES = (DESCRIPTION, _TOKENIZER, _SCHEDULE, _SEEN, "ema.safetensors", "raw.safetensors")
 
 _CARD = """\
 ---
@@ -63,6 +62,16 @@ def write(folder: epath.Path, ema: StoredModel, raw: StoredModel) -> None:
         paths.write_atomically(folder / name, files[name])
 
 
+def needed_files(folder: epath.Path, *, ema: bool) -> list[str]:
+    """What `read` opens besides the description, which must be in the folder."""
+    saved = json.loads((folder / DESCRIPTION).read_bytes())
+    optional = {
+        _TOKENIZER: "tokenizer" in saved["codec"],
+        _SEEN: _SEEN in saved.get("checksums", {}),
+    }
+    return [_SCHEDULE, _weights_file(ema), *filter(optional.get, optional)]
+
+
 def read(folder: epath.Path, *, ema: bool) -> StoredModel:
     def content(name: str) -> bytes:
         found = (folder / name).read_bytes()
@@ -78,7 +87,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
         if "tokenizer" in saved["codec"]:
             saved["codec"]["tokenizer"] = content(_TOKENIZER).decode()
         learned = json.loads(content(_SCHEDULE))["learned_alpha"]
-        arrays = safetensors.numpy.load(content(f"{'ema' if ema else 'raw'}.safetensors"))
+        arrays = safetensors.numpy.load(content(_weights_file(ema)))
         stored = StoredModel(
             spec=ModelSpec.from_dict(saved),
             params=traverse_util.unflatten_dict(arrays, "."),
@@ -101,6 +110,10 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
     if not is_intact:  # Checked last, since a setting that does not fit says more.
         raise _damaged(folder, f"{DESCRIPTION} does not match its checksum")
     return stored
+
+
+def _weights_file(ema: bool) -> str:
+    return "ema.safetensors" if ema else "raw.safetensors"
 
 
 def _damaged(folder: epath.Path, reason: str) -> UserError:
