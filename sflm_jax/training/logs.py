@@ -89,12 +89,8 @@ class Logs:
     def flush(self) -> None:
         """Call it before a checkpoint, whose earlier lines would never be written again."""
         self._board.flush()
-        self._upload()
         self._flushed = time.monotonic()
-
-    def _upload(self) -> None:
-        """An object in a bucket can only be replaced, and not often."""
-        if self._staged:
+        if self._staged:  # An object in a bucket can only be replaced, and not often.
             retrying(f"reach {self._path.parent}", self._check_owner)
             paths.write_atomically(self._path, "".join(self._lines))
             for events in epath.Path(self._staged).iterdir():
@@ -107,4 +103,4 @@ class Logs:
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
             self._board.close()
-            self._upload()
+            self.flush()
