@@ -17,12 +17,19 @@ ALLOWED_BUILTINS = "abs bool enumerate float int len max min print range round s
 
 # What comes before a stated answer, in order of precedence. In printed output, the paper's rules.
 _PRINTED_CUES = (r"(?:answer|result)\s*(?:is|=|:)\s*", r"####\s*", "")
-_MARKER = r"####[\s*]*"
-_PROSE_CUES = (r"\\boxed\{\s*", r"answer\**\s*(?:is|:)[\s:*]*+(?:[-+*/x\u00d7÷\d .,$()]+= *)?")
+_MARKER = r"####[\s*]*+(?!\d+[.)] +[a-z])"  # Not a numbered heading in Markdown.
+_MARKUP = r"(?:[\s:*`$]|\\[(\[]|\\(?:text|textbf|mathbf)\{)*+"
+_WORKING = r"(?:(?:[-+*/x\u00d7÷\d ,$()]|\.(?=\d))+= *)?"
+_PROSE_CUES = (
+    rf"\\boxed\{{{_MARKUP}",
+    rf"(?:answer\**\s*(?:is|:)|(?-i:Answer) *=){_MARKUP}{_WORKING}",
+)
 
 # A broken program must not pass as prose. The weaker signs of code also occur in algebra.
 _CODE = re.compile(r"""\bdef\s|```|"{3}|'{3}|\bprint\(|^[ \t]*(?:return|import)\b""", re.MULTILINE)
-_LIKELY_CODE = re.compile(r"[a-z]_[a-z]|^[ \t]*(?:#|[a-z_]\w* *[-+*/]?=)|^(?:\t| {4})", re.I | re.M)
+_LIKELY_CODE = re.compile(
+    r"[a-z]_[a-z]|^[ \t]*(?:#|(?-i:[a-z_])\w* *[-+*/]?=)|^(?:\t| {4})", re.I | re.M
+)
 
 _TAKE_A_KEY = ("max", "min", "sort", "sorted")
 
@@ -188,7 +195,9 @@ def _program_verdict(outcome: sandbox.Outcome, gold: numerals.Number) -> Verdict
     returned = outcome.value
     values = numerals.read(returned) if isinstance(returned, str) else [numerals.finite(returned)]
     if not values or values[0] is None:
-        values = _last(outcome.printed.rpartition("\0")[2], _PRINTED_CUES)
+        # `print` parts numbers with a space, where prose may group the digits of one.
+        printed = re.sub(r"(?<=\d) (?=\d{3})", "  ", outcome.printed.rpartition("\0")[2])
+        values = _last(printed, _PRINTED_CUES)
     error = outcome.error or "The program neither returned nor printed a number."
     verdict = _verdict(values, gold, error)
     return dataclasses.replace(verdict, unsupported=outcome.unsupported, barred=_BARRED in error)

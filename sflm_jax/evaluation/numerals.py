@@ -16,9 +16,10 @@ _ARITHMETIC = decimal.Context(prec=400, traps=[])
 _REWRITES = (
     (r"[\u2010-\u2013\u2212\ufe63\uff0d]|\b[Nn]egative (?=[$\d])", "-"),
     (r"[¢£¥\u20a0-\u20bf]|\\\$|\b(?:USD|EUR|GBP|Rs\.?)(?=\d)", "$"),
-    (r"(?<=\d)(?:['\u2019\u00a0\u2009\u202f]|\{,\}|\\,)(?=\d{3}\b)", "_"),
+    (r"(?<=\d)(?:['\u2019\u00a0\u2009\u202f]|\{,\}|\\,|,\\!)(?=\d{3}\b)", "_"),
     # A plain space may also part two numbers, as in print(5, 100), so that case is left alone.
     (r"(?<![\d.])\d{1,3}(?:(?: \d{3}){2,9}| 0\d\d)\b", lambda m: m[0].replace(" ", "_")),
+    (r"(?<!\w)_{1,2}(?=[-$\d])", ""),  # Emphasis in Markdown.
     (r"Fraction\((-?\d+), ?(\d+)\)", r"\1/\2"),
     (r"(?<=\d)(?=[¼-¾⅐-⅞]|\\[dt]?frac)", " "),
     (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),

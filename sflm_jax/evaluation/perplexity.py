@@ -33,15 +33,12 @@ def judged_text(tokenizer: Tokenizer, ids: Ids) -> str:
 
     The boundary token becomes `EOS`, and every other special token `PAD`.
     """
-
-    def decode(run: Ids, special: bool) -> str:
-        return tokenizer.decode(run, special=special, boundary="")
-
-    tokens = np.asarray(ids).tolist()
-    names = {token: PAD for token in set(tokens) if decode([token], True) != decode([token], False)}
-    names[tokenizer.boundary] = EOS
-    runs = ((name, list(run)) for name, run in itertools.groupby(tokens, names.get))
-    text = "".join(name * len(run) if name else decode(run, True) for name, run in runs)
+    names = dict.fromkeys(tokenizer.special, PAD) | {tokenizer.boundary: EOS}
+    text, lead = "", tokenizer.lead  # The tokenizer adds it at the start of each document.
+    for name, group in itertools.groupby(np.asarray(ids).tolist(), names.get):
+        run = list(group)
+        text += name * len(run) if name else tokenizer.spell(run).removeprefix(lead)
+        lead = tokenizer.lead * (name == EOS)
     for gap in _GAPS:
         text = text.replace(gap, gap.strip())
     return text

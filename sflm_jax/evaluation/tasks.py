@@ -76,7 +76,12 @@ def word_problem_prompts(
     for _, answer in problems:
         gsm8k.gold(answer)
     length = options.length or codec.length
-    prompts = [codec.encode_prompt(question) for question, _ in problems]
+    prompts = []
+    for question, _ in problems:
+        try:
+            prompts.append(codec.encode_prompt(question))
+        except UserError as error:
+            raise UserError(f"The question that begins {question[:50]!r}: {error}") from None
     if (shortest := min(map(len, prompts))) >= length:
         remedy = "Raise sample.length" if length < codec.length else "Train with more data.length"
         raise UserError(

@@ -290,3 +290,19 @@ def test_the_tolerance_is_absolute_except_for_tiny_answers(value, gold, correct)
 def test_bad_input_is_refused(answers, options, message):
     with pytest.raises(UserError, match=re.escape(message)):
         grade([program("return 7")], answers, **options)
+
+
+def test_an_answer_is_found_in_markup_and_beside_other_numbers():
+    texts = {
+        r"\boxed{70,\!000}": 70_000,
+        r"The answer is \(18\) dollars in 7 days.": 18,
+        r"$\boxed{\text{18}}$ after 7 days": 18,
+        "The answer is 18. 2 + 3 = 5": 18,
+        "#### 1. Eggs left\n9\n#### 2. Money\n\\boxed{18}": 18,
+        "Answer = 18 of 20": 18,
+        "Total = 5 + 3 = 8\nSo she has 8 apples.": 8,
+        "The answer is _18_": 18,
+        "def simple_math_problem(): print(1, 250, 750)": 750,
+    }
+    verdicts = grade([*texts], [*texts.values()])
+    assert [verdict.value for verdict in verdicts] == [*texts.values()]

@@ -15,9 +15,10 @@ import pytest
 import safetensors.numpy
 import scipy.stats
 
+from sflm_jax import data
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gpt2
-from sflm_jax.evaluation.perplexity import Judge, Scores, summarise
+from sflm_jax.evaluation.perplexity import Judge, Scores, judged_text, summarise
 
 NAME = "distilbert/distilgpt2"
 EOS = "<|endoftext|>"
@@ -183,3 +184,11 @@ def test_without_a_network_the_error_says_how_to_supply_the_model(tmp_path):
     error = done.stderr.rpartition("TransientError: ")[2]
     assert error.startswith("Cannot get openai-community/gpt2-large/config.json")
     assert "set eval.judge to a folder" in error
+
+
+@pytest.mark.parametrize("name", ["bytes", "google-bert/bert-base-cased", "google-t5/t5-small"])
+def test_the_judge_gets_the_same_text_from_any_tokenizer(name):
+    codec = data.make_codec(data.DataSettings(tokenizer=name))
+    text, tokenizer = "Hyperspherical models don't overfit", codec.tokenizer
+    ids = [*codec.encode_prompt(text), tokenizer.pad, *tokenizer.encode(" yes"), tokenizer.boundary]
+    assert judged_text(tokenizer, ids) == f"{EOS}{text}[PAD] yes{EOS}"
