@@ -32,9 +32,10 @@ _NETWORK_ERRORS = {
 }
 # These derive from the classes above, but say nothing about the network.
 _LOCAL_ERRORS = {"BrokenPipeError", "OfflineModeIsEnabled", "Timeout"}  # The last is filelock's.
-# TensorStore, XLA and the hub's check of a file's size have only their messages.
+# TensorStore, XLA, TFDS and the hub's check of a file's size have only their messages.
 _PASSING = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):|\b(Gloo|NCCL) |^Consistency check failed"
+    r"|HTTP code: (5\d\d|429)\b"
 )
 _REFUSED = re.compile(r"\b(PERMISSION_DENIED|UNAUTHENTICATED):|^Forbidden: ")
 

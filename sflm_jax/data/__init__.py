@@ -11,7 +11,7 @@ from sflm_jax.data.codecs import (
 )
 from sflm_jax.data.preparation import PreparedData, find_prepared, prepare
 from sflm_jax.data.provenance import HeldOut, Provenance, held_out
-from sflm_jax.data.puzzles import format_grid, parse_puzzle, read_puzzles, scan_puzzles
+from sflm_jax.data.puzzles import format_grid, parse_puzzle, read_puzzles
 from sflm_jax.data.selection import NotData
 from sflm_jax.data.settings import DataSettings, SudokuSettings
 from sflm_jax.data.sources import read_records
@@ -41,7 +41,6 @@ __all__ = [
     "prepare",
     "read_puzzles",
     "read_records",
-    "scan_puzzles",
     "solve",
     "train_batches",
 ]

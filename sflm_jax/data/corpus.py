@@ -107,15 +107,16 @@ def _tokenised(
         while job:
             ((texts, places, position), encoding), job = job, next(jobs, None)
             ids = encoding.result()
-            while (index := tokenizer.first_loss(texts, ids)) is not None:
-                name, number = places[index]
+            if lost := list(tokenizer.losses(texts, ids)):
+                name, number = places[first := lost[0]]
                 loss = (
-                    f"{name}, record {number}: {tokenizer.describe_loss(texts[index], ids[index])}"
+                    f"{name}, record {number}: {tokenizer.describe_loss(texts[first], ids[first])}"
                 )
                 if not skip:
                     raise UserError(loss)
-                logging.getLogger(__name__).warning("Leaving out %s", loss)
-                texts[index], ids[index] = "", ids[index][:0]
+                logging.getLogger(__name__).warning("Leaving out %d, such as %s", len(lost), loss)
+                for index in lost:
+                    ids[index] = ids[index][:0]
             yield texts, ids
             shard.progress = position._asdict()
             bar.set_postfix_str(f"file {min(position.source + 1, files)} of {files}", refresh=False)

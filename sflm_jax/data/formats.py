@@ -62,8 +62,9 @@ def is_plain(path: PathLike) -> bool:
 def is_data_file(name: str) -> bool:
     """Whether a file found in a folder belongs to the corpus. JSON and CSV are often metadata."""
     path = PurePath(name.lower())
-    suffix = (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
-    return suffix == ".txt" or _FORMATS.get(suffix) in ("jsonl", "parquet")
+    while path.suffix in COMPRESSIONS or path.suffix[1:].isdecimal():  # As in a.jsonl.00.gz.
+        path = path.with_suffix("")
+    return path.suffix == ".txt" or _FORMATS.get(path.suffix) in ("jsonl", "parquet")
 
 
 def read_file(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
@@ -131,12 +132,19 @@ def check_plain(start: str, name: PathLike, column: str) -> None:
         raise not_text(f"{name} holds NUL bytes, so it is not plain text")
     if start.startswith(_OTHER_START):
         raise UserError(f"{name} begins {start[:30]!r}, so it is not plain text. Give the text.")
-    # A name such as .txt or .py is believed, unless the file has the very column that is wanted.
-    unnamed = format_of(name) is None
-    if _JSON_START.match(start) and (unnamed or f'"{column}":' in start):
+    # A name such as .md or .py is believed, unless the file has the very column that is wanted.
+    unnamed, table = format_of(name) is None, _TABLE_START.match(start)
+    header = table["header"].lower() if table else ""
+    # One line such as "Hello,world" does not make a table.
+    counts = [len(re.findall("[,;\t]", row)) for row in start.strip().split("\n", 2)[:2]]
+    is_regular = len(counts) == 2 and counts[1] >= counts[0]
+    if _JSON_START.match(start) and (
+        unnamed or f'"{column}":' in start or (".txt" in str(name).lower() and '":' in start[:99])
+    ):
         kind = "JSON, and end its name in .jsonl or .json"
-    elif (table := _TABLE_START.match(start)) and (
-        column in re.split('[,;\t"]', table["header"]) or (unnamed and " " not in table["header"])
+    elif header and (
+        column.lower() in re.split('[,;\t"]', header)
+        or (unnamed and is_regular and " " not in header)
     ):
         kind = "a table, and end its name in .csv or .tsv"
     else:
@@ -150,19 +158,27 @@ def check_plain(start: str, name: PathLike, column: str) -> None:
 def _read_json(path: PathLike) -> Iterator[tuple[str, Any]]:
     """The place and value of each line of JSON Lines, or of each item of one JSON array."""
     with open_text(path) as file:
-        first = True
-        for number, line in enumerate(iter(lambda: file.readline(_MOST_CHARACTERS + 1), ""), 1):
-            if line.isspace():
-                continue
-            if first and re.match(r"\s*(\[|\{\s*$)", line):  # One value, which may span lines.
-                pieces = iter(lambda: file.read(2**20), "")  # One read would reserve the limit.
-                rest = itertools.islice(pieces, _MOST_CHARACTERS // 2**20 + 1)
-                whole = _parse_json("".join([line, *rest]), path, number)
-                items = enumerate(whole if isinstance(whole, list) else [whole], 1)
-                yield from ((f"{path}, item {index}", item) for index, item in items)
-                return
-            first = False
-            yield f"{path}, line {number}", _parse_json(line, path, number)
+        every = enumerate(iter(lambda: file.readline(_MOST_CHARACTERS + 1), ""), 1)
+        # Files that were joined may each begin with a BOM.
+        lines = ((n, line.removeprefix("\ufeff")) for n, line in every if not line.isspace())
+        number, line = next(lines, (0, ""))
+        if re.match(r"\s*\[", line) and line.rstrip().endswith("]"):
+            head = [(number, line), *itertools.islice(lines, 1)]
+            is_one_value = len(head) == 1
+        else:
+            head = [(number, line)] * bool(line)
+            is_one_value = bool(re.match(r"\s*(\[|\{\s*$)", line))  # It may span lines.
+        if not is_one_value:
+            for number, line in itertools.chain(head, lines):
+                yield f"{path}, line {number}", _parse_json(line, path, number)
+            return
+        pieces = iter(lambda: file.read(2**20), "")  # One read would reserve the limit.
+        rest = itertools.islice(pieces, _MOST_CHARACTERS // 2**20 + 1)
+        whole = _parse_json("".join([line, *rest]), path, number)
+        # An array of numbers is one record, such as a puzzle's cells.
+        has_items = isinstance(whole, list) and not (whole and all(map(_is_whole, whole)))
+        for index, item in enumerate(whole if has_items else [whole], 1):
+            yield f"{path}, item {index}", item
 
 
 def _read_csv(path: PathLike) -> Iterator[tuple[str, list[str]]]:
@@ -178,6 +194,8 @@ def _read_csv(path: PathLike) -> Iterator[tuple[str, list[str]]]:
         where = f"{path}, line {number}"
         try:
             for cells in reader:
+                if delimiter == "\t" and _spans_rows(cells):
+                    raise csv.Error("a quote at a cell's start joins it to the next rows")
                 yield where, cells
                 where = f"{path}, line {number + reader.line_num}"
         except csv.Error as error:
@@ -185,6 +203,12 @@ def _read_csv(path: PathLike) -> Iterator[tuple[str, list[str]]]:
                 f"{where}: the row is cut off or badly quoted ({error}). Put a cell that holds "
                 'quotes in quotes, and double its own: "He said ""no""."'
             ) from None
+
+
+def _spans_rows(cells: list[str]) -> bool:
+    """Whether each of the row's lines is a whole row, as in a TSV file written without quoting."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 < len(cells) and all(x.count("\t") == len(cells) - 1 for x in lines)
 
 
 def _read_parquet(

@@ -22,6 +22,7 @@ _BLANKS = str.maketrans("._*-", "0000")
 _RULE = re.compile(r"--|==|[\u2500\u2501\u2550]")  # In a line without digits.
 _WORD = re.compile(r"([^\W\d_])(?!\1)[^\W\d_]")  # Not "xx", which may be two blanks.
 _SPREADSHEET_DAMAGE = re.compile(r"\b\d([.,]\d+)?[Ee]\+\d\d\b|#(N/A|[A-Z/0]+[!?])")
+_HASH = re.compile(r"\b(?=(?:\d*[a-f]){8})[0-9a-f]{64}\b")  # An id as long as a damaged grid.
 _FEWEST_CLUES = {4: 4, 6: 8, 9: 17}  # Of any puzzle with one solution.
 _PUZZLES_AT_ONCE = 1024
 
@@ -41,11 +42,6 @@ def parse_puzzle(text: str, size: int) -> str:
     if len(grids) != 1:
         raise UserError(f"Found {len(grids)} puzzles in {text[:100]!r}, not one. {_hint(size)}")
     return grids[0]
-
-
-def scan_puzzles(lines: Iterable[str], size: int, name: str) -> Iterator[tuple[str, str | None]]:
-    """Each puzzle and its solution, if given. Errors speak of the lines as `name`."""
-    return (puzzle[1:] for puzzle in puzzles_in_lines(lines, size, name))
 
 
 def read_puzzles(path: PathLike, size: int) -> list[tuple[str, str | None]]:
@@ -123,7 +119,7 @@ def _as_line(row: Any, size: int) -> str:
 
 
 def _drawn_grid(text: str, size: int) -> str | None:
-    lines = (line for line in text.splitlines() if not _is_rule(line))
+    lines = (line for line in text.splitlines() if not _is_rule(line, size))
     cells = _joined([field for line in lines for field in _FIELD.findall(line)])
     return cells if len(cells) == size**2 else None
 
@@ -134,7 +130,10 @@ def _joined(fields: list[str]) -> str:
     return cells if len(set(map(len, fields))) == 1 and not _CELL.sub("", cells) else ""
 
 
-def _is_rule(line: str) -> bool:
+def _is_rule(line: str, size: int) -> bool:
+    """Spaced dashes are a row of blanks if they are as many as its cells, and have no corners."""
+    if re.fullmatch(r"[-+| ]+", line) and ("+" in line or line.count("-") != size):
+        return True
     return bool(_RULE.search(line)) and not any(map(str.isalnum, line))
 
 
@@ -146,8 +145,8 @@ def _grids(
     first = ""
     for place, line in lines:
         line = unicodedata.normalize("NFKC", line).strip()  # Full-width digits, and "…" for dots.
-        fields = _FIELD.findall(line)
-        if not fields or _is_rule(line) or re.match(r"#+(\s|$)", line):
+        fields = _FIELD.findall(line := _HASH.sub("hash", line))
+        if not fields or _is_rule(line, size) or re.match(r"#+(\s|$)", line):
             continue
         cells = _joined(fields)
         # A field that is nearly a grid counts as one, so that damage is refused, not passed over.
@@ -172,6 +171,8 @@ def _grids(
 
 def _is_title(line: str, size: int) -> bool:
     """Whether the line has words, and too few cells to be what is left of a grid or a row."""
+    if sum(bool(re.fullmatch(r"[A-Za-z]\w*\d", name)) for name in line.split(",")) >= size**2:
+        return True  # A header with a column for each cell.
     runs = [run for run in re.findall(r"[0-9._*]+", line) if run.strip("._*")]
     return (
         bool(_WORD.search(line))

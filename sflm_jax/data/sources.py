@@ -3,13 +3,15 @@
 import functools
 import logging
 import os
+import statistics
 from collections.abc import Collection, Iterator, Sequence
 
 from sflm_jax.data import hub
 from sflm_jax.data.formats import Fragment, Record, Source, is_data_file, read_file, select
 from sflm_jax.data.listing import identity, list_files
-from sflm_jax.errors import UserError, first_line
+from sflm_jax.errors import TransientError, UserError, first_line
 from sflm_jax.paths import PathLike
+from sflm_jax.retries import retrying
 
 
 def find_sources(path: str, skipped: Collection[PathLike] = ()) -> list[Source]:
@@ -39,10 +41,15 @@ def read_records(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
 
 
 def _data_files(path: str, found: list[str]) -> list[str]:
-    way_out = f"Name other kinds with a glob, such as '{os.path.join(path, '**', '*.md')}'."
+    others = [file for file in found if not is_data_file(file)]
+    suffixes = [os.path.splitext(file)[1] for file in others]
+    commonest = statistics.mode(filter(None, [*suffixes, ".md"]))
+    way_out = (
+        f"Name other kinds with a glob, such as '{os.path.join(path, '**', '*' + commonest)}'."
+    )
     if not (files := list(filter(is_data_file, found))):
         raise UserError(f"{path} holds no .txt, .jsonl or .parquet file. {way_out}")
-    if others := [file for file in found if not is_data_file(file)]:
+    if others:
         logging.getLogger(__name__).warning(
             "Leaving out %d file(s), such as %s. %s", len(others), others[0], way_out
         )
@@ -67,8 +74,11 @@ def _tfds_source(path: str) -> Source:
         if not builder.is_prepared():
             # Unlike TFRecord, ArrayRecord is written and read without TensorFlow.
             config = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(file_format="array_record", download_config=config)
+            options = {"file_format": "array_record", "download_config": config}
+            retrying(f"download {path}", lambda: builder.download_and_prepare(**options))
         rows = builder.as_data_source(split or "train")
+    except TransientError:
+        raise
     except Exception as error:  # A builder is arbitrary code, and fails in arbitrary ways.
         reason = first_line(error)
         raise UserError(

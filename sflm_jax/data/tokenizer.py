@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,23 +74,22 @@ class Tokenizer:
         return ids.tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Checks nothing: see `first_loss`."""
+        """Checks nothing: see `losses`."""
         encodings = self._compiled.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=True
         )
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
-    def first_loss(self, texts: Sequence[str], encoded: Sequence[np.ndarray]) -> int | None:
-        """The index of the first text that its ids do not spell."""
+    def losses(self, texts: Sequence[str], encoded: Sequence[np.ndarray]) -> Iterator[int]:
+        """The indices of the texts that their ids do not spell."""
         if self._absent_bytes is not None:
             joined = "".join(texts).encode() if self._absent_bytes else b""
             if not any(byte in joined for byte in self._absent_bytes):
-                return None
+                return
         for index, (text, ids) in enumerate(zip(texts, encoded, strict=True)):
             # The table is faster than the decoder, but lacks characters that span several tokens.
-            if "".join(self._spellings[ids].tolist()) != text and self.spell(ids) != text:
-                return index
-        return None
+            if "".join(self.spellings[ids].tolist()) != text and self.spell(ids) != text:
+                yield index
 
     def describe_loss(self, text: str, ids: Ids) -> str:
         spelled = self.spell(ids)
@@ -132,7 +131,8 @@ class Tokenizer:
         return self._compiled.decode(known, False).replace(self._suffix, "")
 
     @functools.cached_property
-    def _spellings(self) -> np.ndarray:
+    def spellings(self) -> np.ndarray:
+        """What each id spells alone."""
         return np.array([self.spell([token]) for token in range(self.size)], object)
 
 

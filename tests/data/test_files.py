@@ -164,7 +164,10 @@ def test_text_under_any_name_is_text(saved, name, text):
         ("a.parquet", b"PAR1", "as Parquet"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3 cannot be read as JSON"),
         ("a.json", b'\n[{"text": "a"},\n{"text": a}]', "line 3 cannot be read as JSON"),
-        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2 .*Extra data"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 1 is not a JSON object"),
+        ("a.tsv", 'id\ttext\n1\t"Stop\n2\tit."', "line 2: .*joins it to the next rows"),
+        ("a.txt", "id\tText\n1\ta\n", "end its name in .csv"),
+        ("a.jsonl.txt", '{"content": "a"}\n', "end its name in .jsonl"),
         ("a.json", b'[{"text": "a"}, 7]', "item 2 is not a JSON object"),
         ("a.json", b"[" * 10**6, "nested too deeply"),
         ("a.jsonl", b'{"body": "a"}', r"line 1 has no column 'text', only \['body'\]"),
@@ -308,3 +311,13 @@ def test_an_output_is_what_its_name_says(sample, tmp_path):
 
 def test_samples_in_text_have_a_blank_line_between_them(sample):
     assert sample("a.txt", ["a\nb", "c"]) == "a\nb\n\nc\n"
+
+
+def test_a_folder_takes_numbered_parts_that_were_joined_from_files_with_a_bom(saved, tmp_path):
+    saved("a.jsonl.00", '\ufeff{"text": "a"}\n\ufeff{"text": "b"}\n')
+    assert list(data.read_records(tmp_path, ["text"])) == [("a",), ("b",)]
+
+
+def test_one_line_with_a_comma_is_no_table(saved):
+    prompts = read_prompts(saved("prompts", "Hello,world\nab\n"))
+    assert [prompt for _, prompt in prompts] == ["Hello,world", "ab"]

@@ -179,7 +179,7 @@ def test_a_byte_level_tokenizer_with_a_normaliser_is_checked_too():
     editable = tokenizers.Tokenizer.from_str(tokenizer("bytes").json)
     editable.normalizer = tokenizers.normalizers.NFC()
     normalising, texts = Tokenizer(editable.to_str()), ["é", "e\u0301"]
-    assert normalising.first_loss(texts, normalising.encode_batch(texts)) == 1
+    assert next(normalising.losses(texts, normalising.encode_batch(texts))) == 1
 
 
 def test_unigram_spells_its_special_tokens_as_text():

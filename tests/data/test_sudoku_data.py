@@ -306,3 +306,28 @@ def test_only_puzzles_with_one_solution_are_scored_and_each_once(tmp_path):
     path.write_text("1200000000300040")
     with pytest.raises(UserError, match="line 1: the puzzle has no solution"):
         read_solved_puzzles(path, 4)
+
+
+NINE = "003020600900305001001806400008102900700000008006708200002609500800203009005010300"
+CELLS = list(map(int, NINE))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        (
+            "a.txt",
+            data.format_grid(NINE).replace("------+-------+------", "- - - + - - - + - - -"),
+            1,
+        ),
+        ("a.txt", data.format_grid(NINE).replace("------+-------+------", "- " * 11), 1),
+        ("a.jsonl", f"{CELLS}\n{CELLS}\n", 2),
+        ("a.json", str(CELLS), 1),
+        ("a.csv", ",".join(f"c{i}" for i in range(81)) + "\n" + ",".join(NINE), 1),
+        ("a.csv", f"id,puzzle\n{'0123456789abcdef' * 4},{NINE}", 1),
+    ],
+    ids=range(6),
+)
+def test_other_ways_to_write_a_grid(tmp_path, name, text, count):
+    (tmp_path / name).write_text(text)
+    assert data.read_puzzles(tmp_path / name, 9) == [(NINE, None)] * count
