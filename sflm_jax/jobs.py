@@ -52,9 +52,9 @@ class Job:
         source = storage.read_model(settings.train.init_from)
         return configs.resolve(values, _own_settings(source), self.overrides)
 
-    def prepare(self, settings: Settings) -> data.PreparedData:
+    def prepare(self, settings: Settings, codec: data.Codec | None = None) -> data.PreparedData:
         named = self.workdir is not None or isinstance(self.config, str | os.PathLike)
-        return data.prepare(settings.data, settings.not_data(self.folder if named else None))
+        return data.prepare(settings.data, settings.not_data(self.folder if named else None), codec)
 
     def stored_model(self, ema: bool | None = None) -> tuple[storage.StoredModel, Settings]:
         """To sample, evaluate or export. The settings are the model's run's, then a named config's
@@ -100,12 +100,12 @@ class Job:
             )
         named = {key for key in parsing.flatten(self.overrides) if key.startswith("data.")}
         if named - {"data.cache_dir"} or (self.model and self.config is not None):
-            prepared = self.prepare(settings)
+            _check_layout(lm, data.make_codec(settings.data))
+            prepared = self.prepare(settings, lm.codec)
         else:
             prepared = lm.provenance.own_data(
                 settings.data, lm.codec, settings.not_data(self.workdir)
             )
-        _check_layout(lm, prepared)
         found = data.held_out(prepared, self.provenance(lm, settings))
         devices.wait_for_hosts()
         return found
@@ -116,12 +116,12 @@ class Job:
         return found.split
 
 
-def _check_layout(lm: LanguageModel, prepared: data.PreparedData) -> None:
-    check_tokens(lm.codec, prepared.codec, "The model")
-    layouts = [codec.to_dict() | {"tokenizer": None} for codec in (lm.codec, prepared.codec)]
-    for key in sorted(layouts[0].keys() | layouts[1].keys()):
-        if (own := layouts[0].get(key)) != (given := layouts[1].get(key)):
-            raise UserError(f"The model has {key}={own!r}, but the data has {given!r}.")
+def _check_layout(lm: LanguageModel, codec: data.Codec) -> None:
+    check_tokens(lm.codec, codec, "The model")
+    given = codec.to_dict()
+    for key, value in lm.codec.to_dict().items():
+        if key != "tokenizer" and given.get(key) != value:
+            raise UserError(f"The model has {key}={value!r}, but the data has {given.get(key)!r}.")
 
 
 def _own_settings(stored: storage.StoredModel) -> dict[str, Any]:

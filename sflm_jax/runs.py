@@ -193,6 +193,12 @@ def export_job(job: Job, destination: paths.PathLike) -> None:
     if ema.step != raw.step:
         raise UserError("The run saved a checkpoint while it was being exported. Try again.")
     provenance = ema.provenance.recovered(ema.spec.codec, settings.data.cache_dir)
+    if ema.provenance.unhashed and not provenance.seen:
+        say(
+            "The training data was not found, so the export cannot tell what is held out. "
+            "To mend that, export where the data or its cache is.",
+            to_stderr=True,
+        )
     exports.write(paths.resolve(destination), dataclasses.replace(ema, provenance=provenance), raw)
 
 

@@ -38,6 +38,7 @@ def run_row(
     from sflm_jax import config, parsing, runs
     from sflm_jax.data.shards import digest
     from sflm_jax.data.sources import find_sources
+    from sflm_jax.storage import checkpoints
     from sflm_jax.training.logs import read_metrics
 
     settings = config.resolve(config.read_config(name), training, sampling)
@@ -51,6 +52,11 @@ def run_row(
 
     result = json.loads(kept.read_bytes()) if kept.exists() else {}
     if result.get("inputs") != inputs():
+        if result and run.exists() and not checkpoints.newest(run):
+            raise UserError(
+                f"{kept} may be of other settings or files, and {run} has no checkpoint to "
+                "evaluate. To train it again, move that folder away or use another --workdir."
+            )
         if not runs.is_finished(name, run, training):
             runs.train(name, run, training)
         # Every key is named, since another command may have changed the run's own.
@@ -66,7 +72,9 @@ def figure(metrics: dict[str, Any]) -> str:
     from sflm_jax.evaluation.intervals import describe
 
     if "accuracy" in metrics:
-        return describe(metrics, "accuracy", 1, percent=True).replace("%", "")
+        left_out = metrics.get("left_out")
+        without = f", without {left_out:,} that it was trained on" if left_out else ""
+        return describe(metrics, "accuracy", 1, percent=True).replace("%", "") + without
     if (found := at_entropy(metrics, TARGET_ENTROPY)) is None:
         return "not measured"
     *figures, entropy = found

@@ -45,7 +45,9 @@ def test_stored_checksums_and_hashes_still_match(tmp_path, kind):
     joined = "".join(json.loads(line)["text"] for line in documents[:30] if len(line) > 99)
     (tmp_path / "passages.txt").write_text(joined)
     (tmp_path / "documents.jsonl").write_text("\n".join(documents[:30:2]))  # The short ones.
-    for name in ("passages.txt", "documents.jsonl"):
+    lines = (json.loads(line)["text"] for line in documents[:30:2])
+    (tmp_path / "lines.txt").write_text("\n".join(lines))
+    for name in ("passages.txt", "documents.jsonl", "lines.txt"):
         settings = data.DataSettings(path=tmp_path / name, length=16, validation_share=0.3)
         prepared = data.prepare(settings)
         assert prepared.validation and not data.held_out(prepared, provenance).split

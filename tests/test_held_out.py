@@ -1,5 +1,6 @@
 """No route to a figure scores training data, and each figure says what it is of."""
 
+import dataclasses
 import errno
 import json
 import shutil
@@ -157,17 +158,20 @@ def test_a_finished_run_shows_the_figures_of_the_settings_given(here, capsys):
     figure = sflm_jax.evaluate("run", change)["validation_loss"]
     assert abs(figure - before[-1]["validation_loss"]) > 1e-3 and logged(here / "run") == before
     report = (here / "run" / "report.html").read_text()
+    assert sflm_jax.evaluate("run")["validation_loss"] == before[-1]["validation_loss"]
     assert f"{figure:.4f}" in printed and f"{figure:.4f}" in report and "seed=5" in report
 
 
 def test_a_sweep_does_not_show_the_figure_of_a_corpus_that_was_replaced(here):
     training = TINY | {"data.path": "corpus.txt", "data.cache_dir": "cache"}
     row = ("text", epath.Path(here / "run"), training, {}, epath.Path(here / "row.json"))
-    sflm_jax.train(workdir="run", overrides={"sample.seed": 5})  # Another command's setting.
     loss = logged(here / "run")[-1]["validation_loss"]
     assert sweep.run_row(*row)["validation_loss"] == loss
     (here / "corpus.txt").write_text(prose(4000, 1))
     with pytest.raises(UserError, match="the files have changed"):
+        sweep.run_row(*row)
+    shutil.rmtree(here / "run" / "checkpoints")
+    with pytest.raises(UserError, match="no checkpoint to evaluate"):
         sweep.run_row(*row)
 
 
@@ -181,7 +185,7 @@ def test_a_run_keeps_the_examples_that_an_earlier_release_read_from_its_files(he
         p for p in here.glob("cache/text-*/manifest.json") if '"count": 4001' in p.read_text()
     ]
     manifest.write_text(manifest.read_text().replace('"reader": 2', '"reader": 1'))
-    sflm_jax.train(workdir="run")
+    sflm_jax.train(workdir="run", overrides={"data.path": here / "corpus.txt"})
     assert logged(here / "run")[-1]["loss"] == before and "earlier release" in caplog.text
 
 
@@ -191,6 +195,13 @@ def test_a_corpus_of_repeats_trains_and_prints_no_validation_figure(tmp_path, ca
     assert main.main(["--config=text", f"--workdir={tmp_path / 'run'}", *flags(settings)]) == 0
     assert "No validation figures" in capsys.readouterr().out
     assert "validation_loss" not in logged(tmp_path / "run")[-1]
+
+
+def test_symmetries_of_small_grids_are_not_called_held_out(sudoku):
+    for augment in (False, True):
+        chosen = dataclasses.replace(sudoku.settings.sudoku, augment=augment)
+        prepared = data.prepare(dataclasses.replace(sudoku.settings, sudoku=chosen))
+        assert data.Provenance(complete=True).after(prepared).complete != augment
 
 
 def test_a_model_of_unknown_data_stays_so_when_exported(tmp_path):

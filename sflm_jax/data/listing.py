@@ -73,6 +73,8 @@ def _expand(path: str, parts: list[str], skipped: set[str]) -> Iterator[str]:
     elif os.path.isdir(path or "."):
         names = fnmatch.filter(os.listdir(path or "."), part)
         is_run = _is_run(path, os.path.exists)
+        if os.path.exists(os.path.join(path, "tokenizer.json")):
+            names = [name for name in names if name not in ("merges.txt", "vocab.txt")]
         if part == "**":
             yield from _expand(path, rest or ["*"], skipped)
             # A link back to this folder would never end.

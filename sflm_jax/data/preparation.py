@@ -13,7 +13,7 @@ import numpy as np
 
 from sflm_jax.data import corpus, generator
 from sflm_jax.data.codecs import Codec, PairsCodec, SudokuCodec, TextCodec, make_codec
-from sflm_jax.data.seen import Seen
+from sflm_jax.data.seen import PASSAGE, Seen
 from sflm_jax.data.selection import NotData, training_sources
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.shards import Shard, cached, complete_shards, digest
@@ -39,7 +39,21 @@ class PreparedData:
     @functools.cached_property
     def validation(self) -> Split:
         """The reserved examples that do not occur in training."""
-        return self.reserved.without([self.seen.excusing_boilerplate()])
+        return self.reserved.without([self.seen_by_validation])
+
+    @functools.cached_property
+    def seen_by_validation(self) -> Seen:
+        """Boilerplate is excused, unless the validation text has nothing else."""
+        if isinstance(self.reserved, TextSplit) and len(self.seen.boilerplate):
+            new = ~self.reserved.overlap([self.seen])[1][:-1]  # Without the corpus's last EOS.
+            if not (new.any() or self.is_one_phrase):
+                return self.seen
+        return self.seen.excusing_boilerplate()
+
+    @property
+    def is_one_phrase(self) -> bool:
+        """Whether it only repeats a few words, as text made to try out a command does."""
+        return len(self.seen.boilerplate) > 0 and 0 < len(self.seen.passages) <= 2 * PASSAGE
 
     @functools.cached_property
     def seen(self) -> Seen:
@@ -80,13 +94,15 @@ class PreparedData:
         return self.shard.progress.get("reader", 1) < _READER_VERSION
 
 
-def prepare(settings: DataSettings, not_data: NotData | None = None) -> PreparedData:
-    """Makes the examples, or finds them in the cache."""
+def prepare(
+    settings: DataSettings, not_data: NotData | None = None, codec: Codec | None = None
+) -> PreparedData:
+    """Makes the examples, or finds them in the cache. `codec` is for a trained model's own."""
     if settings.prompt_rate and settings.task != "text":
         raise UserError(f"data.prompt_rate is for text; {settings.task} has prompts. Set it to 0.")
     if settings.skip_unspellable and settings.task != "pairs":
         raise UserError(f"data.skip_unspellable is for pairs, not {settings.task}. Unset it.")
-    codec = make_codec(settings)
+    codec = codec or make_codec(settings)
     if isinstance(codec, SudokuCodec):
         return _split(settings, codec, _sudoku_shard(settings))
     shard = _corpus_shard(settings, codec, not_data or NotData())
@@ -189,7 +205,8 @@ def _split_pairs(settings: DataSettings, codec: PairsCodec, shard: Shard) -> tup
     if not shard.progress["documents"]:
         raise UserError(f"{settings.path} holds no pairs. Point data.path at files that do.")
     if not train and not validation:
-        raise UserError(f"{_fitting(settings, shard)}. Raise it.")
+        other = ", or change data.tokenizer" * settings.skip_unspellable
+        raise UserError(f"{_fitting(settings, shard)}. Raise data.length{other}.")
     if not train or not validation:
         raise UserError(
             f"{_fitting(settings, shard)}, and data.validation_share={settings.validation_share} "
@@ -222,7 +239,7 @@ def _sudoku_shard(settings: DataSettings) -> Shard:
 def _corpus_shard(settings: DataSettings, codec: TextCodec | PairsCodec, other: NotData) -> Shard:
     if not settings.path:
         raise UserError("There is no data to read. Name it with --config.data.path=FILE_OR_FOLDER.")
-    folders = [*other.folders, _cache(settings), settings.tokenizer]
+    folders = [*other.folders, _cache(settings)]
     sources = training_sources(settings.path, dataclasses.replace(other, folders=folders))
     recipe: list[Any] = [_READER_VERSION, [source.identity for source in sources]]
     if isinstance(codec, TextCodec):

@@ -17,6 +17,7 @@ from sflm_jax.data.preparation import PreparedData, find_prepared, prepare
 from sflm_jax.data.seen import Seen, has_examples, hash_spans
 from sflm_jax.data.selection import NotData
 from sflm_jax.data.settings import DataSettings
+from sflm_jax.data.shards import digest
 from sflm_jax.data.splits import Split, Subset, SudokuSplit
 from sflm_jax.data.sudoku import to_array
 from sflm_jax.errors import UserError
@@ -29,7 +30,8 @@ class Provenance:
     seen: dict[str, Seen] = dataclasses.field(default_factory=dict)
     fingerprint: str | None = None  # Of the data of the model's own run.
     name: str | None = None  # Of that data.
-    complete: bool = False  # Whether the model has been trained on nothing else.
+    task: str | None = None
+    complete: bool = False  # Whether data that matches no hash is sure to be new to the model.
     # Data sets that it was trained on under a split that we cannot make again.
     unsplit: Sequence[str] = ()
     # For a file without hashes: the settings of its data, from which `recovered` makes them.
@@ -37,13 +39,19 @@ class Provenance:
 
     def after(self, prepared: PreparedData) -> Self:
         """Once the model has been trained on this too."""
-        name = describe(prepared.settings)
+        name, task = describe(prepared.settings), prepared.settings.task
+        # Small grids are so few that symmetries of the training solutions reach the others.
+        augmented = prepared.augment and prepared.settings.sudoku.size < 9
+        # Between text and pairs, only a prompt that is a whole line would be recognised.
+        unsure = augmented or prepared.is_one_phrase or self.task not in (None, task)
         return dataclasses.replace(
             self,
             seen=self.seen | {prepared.fingerprint: prepared.seen},
             fingerprint=prepared.fingerprint,
             # A published model should not show its author's folders.
             name=name if is_remote(name) else os.path.basename(os.path.abspath(name)),
+            task=task,
+            complete=self.complete and not unsure,
             unhashed=None,
         )
 
@@ -63,7 +71,7 @@ class Provenance:
         """The data of the model's run: from the cache, or else from its files if unchanged."""
         if self.fingerprint and (found := find_prepared(settings, codec, self.fingerprint)):
             return found
-        prepared = prepare(settings, not_data)
+        prepared = prepare(settings, not_data, codec)
         if self.fingerprint not in (None, prepared.fingerprint):
             raise UserError(
                 f"{describe(settings)} is not the data that this model was trained with, which "
@@ -106,7 +114,7 @@ class Provenance:
         return cls(seen=seen, **about)
 
 
-_DESCRIBED = ("fingerprint", "name", "complete", "unsplit")
+_DESCRIBED = ("fingerprint", "name", "task", "complete", "unsplit")
 
 
 class HeldOut(NamedTuple):
@@ -121,16 +129,19 @@ class HeldOut(NamedTuple):
 
 def held_out(prepared: PreparedData, provenance: Provenance) -> HeldOut:
     seen = [
-        part.excusing_boilerplate() if key == prepared.fingerprint else part
+        prepared.seen_by_validation if key == prepared.fingerprint else part
         for key, part in provenance.seen.items()
     ]
     split, wanted = prepared.reserved.without(seen), len(prepared.reserved)
+    fingerprint = prepared.fingerprint
+    if len(split) < wanted:  # Which examples are left depends on the model too.
+        fingerprint = digest([fingerprint, list(provenance.seen)])
     if isinstance(split, SudokuSplit) and len(split) < wanted:
         split = _enough_new_puzzles(prepared.settings, split, seen)
     name, own = describe(prepared.settings), prepared.fingerprint == provenance.fingerprint
     if any(data_set in re.sub("[-_ ]", "", name.lower()) for data_set in provenance.unsplit):
         split = Subset(split, np.arange(0))
-    return HeldOut(split, name, prepared.fingerprint, wanted - len(split), own)
+    return HeldOut(split, name, fingerprint, wanted - len(split), own)
 
 
 def describe(settings: DataSettings) -> str:

@@ -27,9 +27,11 @@ def _no_hashes() -> Hashes:
 class Seen:
     """One set of training data. The arrays are sorted."""
 
-    examples: Hashes  # Of every document, every pair's prompt, or every Sudoku's solution.
+    examples: Hashes  # Of documents and their lines, of pairs' prompts, or of Sudoku solutions.
     passages: Hashes = dataclasses.field(default_factory=_no_hashes)  # Text: those up to `limit`.
-    boilerplate: Hashes = dataclasses.field(default_factory=_no_hashes)  # The frequent ones.
+    boilerplate: Hashes = dataclasses.field(
+        default_factory=_no_hashes
+    )  # Frequent passages and lines.
     limit: int = 0
     excused: Hashes = dataclasses.field(default_factory=_no_hashes)  # Not stored.
 
@@ -47,17 +49,17 @@ def hash_spans(tokens: np.ndarray, starts: Collection[int], ends: Collection[int
     return np.fromiter(hashes, np.uint64, len(starts))
 
 
-def of_text(documents: Hashes, tokens: np.ndarray, start: int, stop: int) -> Seen:
-    """The given documents, and the passages of tokens[start:stop]."""
-    limit = min(2**64 * _MOST_PASSAGES // (stop - start), 2**64 - 1)
-    blocks = [np.unique_counts(found) for _, found in _passages(tokens[start:stop], limit)]
+def of_text(documents: Hashes, lines: Hashes, tokens: np.ndarray) -> Seen:
+    limit = min(2**64 * _MOST_PASSAGES // len(tokens), 2**64 - 1)
+    blocks = [np.unique_counts(found) for _, found in _passages(tokens, limit)]
     hashes, counts = map(np.concatenate, zip(np.unique_counts(_no_hashes()), *blocks, strict=True))
     passages, inverse = np.unique_inverse(hashes)
-    frequent = np.bincount(inverse, counts) >= _BOILERPLATE_COUNT
+    frequent = passages[np.bincount(inverse, counts) >= _BOILERPLATE_COUNT]
+    lines, counts = np.unique_counts(lines)
     return Seen(
-        examples=np.unique(documents),
+        examples=np.union1d(documents, lines),
         passages=passages,
-        boilerplate=passages[frequent],
+        boilerplate=np.union1d(frequent, lines[counts >= _BOILERPLATE_COUNT]),
         limit=limit,
     )
 
@@ -65,7 +67,7 @@ def of_text(documents: Hashes, tokens: np.ndarray, start: int, stop: int) -> See
 def has_examples(seen: Sequence[Seen], hashes: Hashes) -> Bool[np.ndarray, " n"]:
     found = np.zeros(len(hashes), bool)
     for part in seen:
-        found |= _is_in(hashes, part.examples)
+        found |= _is_in(hashes, part.examples) & ~_is_in(hashes, part.excused)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import filecmp
 import functools
 import logging
 import os
@@ -13,12 +14,12 @@ import xxhash
 from sflm_jax.data.formats import Fragment, Record, Source
 from sflm_jax.data.sources import find_sources
 from sflm_jax.errors import UserError
-from sflm_jax.paths import PathLike
+from sflm_jax.paths import PathLike, is_remote
 
 _log = logging.getLogger(__name__)
 
 _SPLIT_NAMES = re.compile(
-    r"(?<![a-z])(?:tests?|testing|valid|validation|val|dev|eval|evaluation|h[eo]ld.?out)"
+    r"(?<![a-z])(?:(?:dev|news)?test[abs]?|testing|valid|validation|val|dev|eval|evaluation|h[eo]ld.?out)"
     r"(?:set|data)?(?![a-z])"
 )
 
@@ -32,11 +33,11 @@ class NotData:
 
 
 def training_sources(path: str, not_data: NotData) -> list[Source]:
-    evaluated = {source.identity for name in not_data.evaluated for source in find_sources(name)}
+    evaluated = [source for name in not_data.evaluated for source in find_sources(name)]
     named = _split_names(os.path.expanduser(path))  # A split that is asked for is wanted.
     kept, reserved = [], []
     for source in find_sources(path, not_data.folders):
-        if source.identity in evaluated or _split_names(source.name) - named:
+        if _split_names(source.name) - named or any(_same(source, other) for other in evaluated):
             reserved.append(source.name)
         else:
             kept.append(source)
@@ -50,8 +51,13 @@ def training_sources(path: str, not_data: NotData) -> list[Source]:
     return _once_each(kept)
 
 
+def _same(one: Source, other: Source) -> bool:
+    local = not (is_remote(one.name) or is_remote(other.name))
+    return filecmp.cmp(one.name, other.name, False) if local else one.identity == other.identity
+
+
 def _split_names(name: str) -> collections.Counter[str]:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z])", " ", name).lower()
     return collections.Counter(_SPLIT_NAMES.findall(words))
 
 

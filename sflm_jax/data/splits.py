@@ -12,6 +12,11 @@ from sflm_jax.data.sudoku import apply_symmetries
 
 Indices = Sequence[int] | np.ndarray
 
+_SHORTEST_LINE = 20  # Characters. Shorter lines, such as a speaker's name, recur by chance.
+_MOST_WITH_LINES = 2**26  # Tokens. A larger corpus has too many lines to keep their hashes.
+_BLOCK = 2**16
+_LINE_MARGIN = 2**10  # Tokens, within which a line that crosses a split's edge may end.
+
 
 class Batch(NamedTuple):
     tokens: np.ndarray  # int32 [batch, length].
@@ -75,21 +80,48 @@ class TextSplit(PackedText):
         starts, ends = self._documents()
         whole = (starts >= self.start) & (ends <= self.stop)
         documents = hash_spans(self.tokens, starts[whole], ends[whole])
-        return of_text(documents, self.tokens, self.start, self.stop)
+        tokens = self.tokens[self.start : self.stop]
+        lined = tokens if len(tokens) <= _MOST_WITH_LINES else tokens[:0]
+        return of_text(documents, hash_spans(lined, *self._lines(lined)), tokens)
 
     def overlap(self, seen: Sequence[Seen]) -> tuple[np.ndarray, np.ndarray]:
-        """For each token, whether its document was seen, and whether its passage was."""
+        """For each token, whether its document was seen, and whether its line or passage was."""
         starts, ends = self._documents()
         lengths = np.minimum(ends, self.stop) - np.maximum(starts, self.start)
         documents = has_examples(seen, hash_spans(self.tokens, starts, ends))
-        return documents.repeat(lengths), has_passages(seen, self.tokens, self.start, self.stop)
+        passages = has_passages(seen, self.tokens, self.start, self.stop)
+        before = min(self.start, _LINE_MARGIN)
+        tokens = self.tokens[self.start - before : self.stop + _LINE_MARGIN]
+        lines = self._lines(tokens)
+        found = has_examples(seen, hash_spans(tokens, *lines))
+        for start, end in lines.T[found] - before:
+            passages[max(start, 0) : max(end + 1, 0)] = True
+        return documents.repeat(lengths), passages
 
     def without(self, seen: Sequence[Seen]) -> Split:
-        """Drops the seen documents, and then each example of which half lies in seen passages."""
+        """Drops the seen documents, and then each example of which half was seen elsewhere."""
         in_document, in_passage = self.overlap(seen)
         packed = PackedText(self._codec, self.tokens[self.start : self.stop][~in_document])
         shares = _rows(in_passage[~in_document], self._codec.length - 2).mean(1)
         return Subset(packed, np.flatnonzero(shares < 0.5))
+
+    def _lines(self, tokens: np.ndarray) -> np.ndarray:
+        """The starts and ends of the lines that are not short, without their line breaks."""
+        tokenizer = self._codec.tokenizer
+        is_break = np.array(["\n" in spelling for spelling in tokenizer.spellings])
+        is_break[tokenizer.boundary] = True
+        lengths = np.fromiter(map(len, tokenizer.spellings), int)
+        blocks = range(0, len(tokens) + 1, _BLOCK)
+        ends = np.concatenate(
+            [i + np.flatnonzero(is_break[tokens[i : i + _BLOCK]]) for i in blocks]
+        )
+        lines = np.stack([np.append(0, ends + 1)[:-1], ends])
+        # A line's first tokens suffice to tell, since each spells at least one character.
+        characters = np.zeros(len(ends), int)
+        for offset in range(_SHORTEST_LINE):
+            at = lines[0] + offset
+            characters += lengths[tokens[np.minimum(at, ends)]] * (at < ends)
+        return lines[:, characters >= _SHORTEST_LINE]
 
     def _documents(self) -> tuple[np.ndarray, np.ndarray]:
         """The starts and ends of those that lie in this split, if only in part."""

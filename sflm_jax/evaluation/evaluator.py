@@ -98,7 +98,9 @@ class Evaluator:
             gsm8k.grade([], [])  # Starts the sandbox.
         new = list(itertools.compress(problems, ~provenance.has_problems(codec, problems)))
         if not new:
-            raise UserError(f"All of {path} is in the model's training data. Name another file.")
+            raise UserError(
+                f"All of {path} is in the model's training data. Name other problems, or none."
+            )
         chosen = self._some(new)
         self.scored.append(
             Scored(
@@ -116,8 +118,10 @@ class Evaluator:
 
     def __call__(self, lm: LanguageModel) -> Result:
         result = self._sample_and_score(lm)
-        if left_out := sum(part.left_out for part in self.scored if part.examples):
-            result.metrics["left_out"] = left_out
+        if self._problems and self.scored[-1].left_out:
+            result.metrics["left_out"] = self.scored[-1].left_out
+        if self._validation and self.scored[0].left_out:
+            result.metrics["validation_left_out"] = self.scored[0].left_out
         if self._validation:
             result.metrics.update(
                 validation_loss(

@@ -19,7 +19,7 @@ class Scored:
     fingerprint: str
     examples: int
     left_out: int  # For being in the model's training data.
-    held_out: bool  # False if the model's file does not say all that it was trained on.
+    held_out: bool  # False if that cannot be known.
 
     def __str__(self) -> str:
         if not self.examples:
@@ -27,7 +27,7 @@ class Scored:
         left_out = f", without {self.left_out:,} that occur in the training data" * (
             self.left_out > 0
         )
-        unknown = " The model may have been trained on them: its file does not say."
+        unknown = " The model may have been trained on them."
         return (
             f"Scored {self.examples:,} {'held-out ' * self.held_out}example(s) of {self.name}"
             f"{left_out}.{unknown * (not self.held_out)}"

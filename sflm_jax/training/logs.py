@@ -58,6 +58,8 @@ class Logs:
         old = read_metrics(workdir)
         if old and not step:  # Perhaps of a finished run whose checkpoints were cleared away.
             kept = workdir / f"metrics-until-{old[-1]['step']}.jsonl"
+            while kept.exists():
+                kept = kept.with_name(f"{kept.stem}-again.jsonl")
             paths.write_atomically(kept, self._path.read_bytes())
         self._lines = [json.dumps(metrics) + "\n" for metrics in old if metrics["step"] <= step]
         paths.write_atomically(self._path, "".join(self._lines))

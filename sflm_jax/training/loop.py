@@ -95,7 +95,7 @@ class Run:
             raise UserError("The run is finished, so it has no step to profile. Raise train.steps.")
         with contextlib.ExitStack() as stack:
             if leader:
-                folder.save_settings(self.workdir, self.settings)
+                folder.save_settings(self.workdir, self.settings, finished=self.done == train.steps)
                 tracked = None
                 if train.wandb_project:
                     about = (train.wandb_project, self.workdir, self.settings.to_dict())

@@ -90,11 +90,13 @@ def saved_settings(workdir: epath.Path) -> dict[str, Any] | None:
         raise UserError(f"{workdir / SETTINGS} does not hold the settings of a run.") from error
 
 
-def save_settings(workdir: epath.Path, settings: Settings) -> None:
-    saved_settings(workdir)  # Refuses to replace another program's file of this name.
-    paths.write_atomically(
-        workdir / SETTINGS, json.dumps({"settings": settings.to_dict()}, indent=2)
-    )
+def save_settings(workdir: epath.Path, settings: Settings, *, finished: bool) -> None:
+    """A command that trains nothing leaves the run's own `sample` and `eval` as they are."""
+    values = settings.to_dict()
+    saved = saved_settings(workdir)  # Refuses to replace another program's file of this name.
+    if saved and finished:
+        values |= {group: saved[group] for group in ("sample", "eval")}
+    paths.write_atomically(workdir / SETTINGS, json.dumps({"settings": values}, indent=2))
 
 
 def check_settings(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> None:
@@ -134,10 +136,13 @@ def resumed_data(workdir: epath.Path, about: dict[str, Any], settings: Settings)
         if prepared.fingerprint == about["data"] and same_tokens(codec, prepared.codec):
             return prepared
         reason = ", ".join(changes) or "the files have changed"
+        if "checksums" not in about:
+            reason += " (or this release reads them in another way: see CHANGELOG.md)"
         raise _another_run(workdir, f"other data: {reason}")
     except UserError:
-        changed = any(not change.startswith("data.cache_dir") for change in changes)
-        own = None if changed else find_prepared(settings.data, codec, about["data"])
+        saved, own = about["settings"]["data"], None
+        if _as_before(saved, settings):
+            own = find_prepared(settings.data, codec, about["data"])
         if own is None or not own.by_older_reader:
             raise
     logging.getLogger(__name__).warning(
@@ -147,6 +152,14 @@ def resumed_data(workdir: epath.Path, about: dict[str, Any], settings: Settings)
         own.directory,
     )
     return own
+
+
+def _as_before(saved: dict[str, Any], settings: Settings) -> bool:
+    """Whether the data's settings are the saved ones, but for newer keys and a path's spelling."""
+    before, now = (parsing.flatten(x) for x in (saved, settings.to_dict()["data"]))
+    for values in (before, now):
+        values.update(cache_dir=None, path=paths.resolve(values["path"] or ""))
+    return before.items() <= now.items()
 
 
 def _refuse_changes(

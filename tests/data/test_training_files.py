@@ -14,6 +14,7 @@ from sflm_jax import UserError, data
 from sflm_jax.data import preparation, seen
 
 DOCUMENTS = [prose(200, seed) for seed in range(60)]
+LINES = [prose(45, seed) for seed in range(200)]
 
 
 def lines(rows):
@@ -75,8 +76,9 @@ def test_files_that_only_start_alike_all_count(prepare):
         {"a.jsonl": documents([text[:30] for text in DOCUMENTS] * 3)},
         {"a.txt": "".join(DOCUMENTS * 2)},
         {"a.txt": "".join(DOCUMENTS), "edited.txt": "Draft. " + "".join(DOCUMENTS)},
+        {"a.jsonl": documents(LINES), "b.txt": "\n".join(LINES[::-1])},
     ],
-    ids=["a repeat", "merged file", "short documents", "doubled", "near copy"],
+    ids=["a repeat", "merged file", "short documents", "doubled", "near copy", "lines"],
 )
 def test_no_validation_text_occurs_in_training(prepare, monkeypatch, files, sampled):
     if sampled:  # As for a large corpus.
@@ -96,6 +98,23 @@ def test_a_corpus_of_nothing_but_repeats_trains_whole_and_has_no_validation(prep
     assert len(found.validation) == 0 and all(t in text_of(found.train) for t in DOCUMENTS[:4])
 
 
+def test_one_file_that_repeats_itself_many_times_has_no_validation_either(prepare):
+    assert len(prepare({"a.txt": "".join(DOCUMENTS[:3]) * 40}).validation) == 0
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2"])
+def test_lines_of_text_are_known_again_as_documents_and_as_prompts(prepare, tokenizer):
+    text = prepare({"a.txt": "\n".join(LINES)}, tokenizer=tokenizer)
+    provenance = data.Provenance(complete=True).after(text)
+    other = prepare({"b.jsonl": documents(LINES[150::-1])}, "b.jsonl", tokenizer=tokenizer)
+    assert provenance.complete and other.validation and not data.held_out(other, provenance).split
+    options = {"task": "pairs", "validation_share": 0.2, "tokenizer": tokenizer}
+    tuned = prepare({"c.jsonl": pairs(range(300, 350))}, "c.jsonl", **options)
+    problems = [(LINES[0], "1"), (prose(45, 999), "1")]
+    assert provenance.has_problems(tuned.codec, problems).tolist() == [True, False]
+    assert not provenance.after(tuned).complete
+
+
 def test_a_header_on_every_document_is_no_leak(prepare):
     found = prepare({"a.jsonl": documents(DOCUMENTS[0] + text for text in DOCUMENTS[1:])})
     assert len(found.validation) >= 0.9 * len(found.reserved)
@@ -105,7 +124,7 @@ def test_passages_are_found_as_a_search_finds_them():
     rng = np.random.default_rng(0)
     known = rng.integers(2, size=3000).astype("<u2")  # Two letters: the hardest case for a hash.
     other = np.concatenate([known[700:900], rng.integers(2, size=300), known[:99]]).astype("<u2")
-    hashes = seen.of_text(np.zeros(0, np.uint64), known, 0, len(known))
+    hashes = seen.of_text(*np.zeros((2, 0), np.uint64), known)
     searched = np.zeros(len(other), bool)
     for i in range(len(other) - 63):
         searched[i : i + 64] |= other[i : i + 64].tobytes() in known.tobytes()
@@ -116,7 +135,15 @@ def test_passages_are_found_as_a_search_finds_them():
 
 
 @pytest.mark.parametrize(
-    "name", ["test.jsonl", "gsm_TEST-0.jsonl", "val/0.jsonl", "myDevSet.jsonl", "held-out.jsonl"]
+    "name",
+    [
+        "test.jsonl",
+        "gsm_TEST-0.jsonl",
+        "val/0.jsonl",
+        "myDevSet.jsonl",
+        "held-out.jsonl",
+        "GSM8KTest.jsonl",
+    ],
 )
 def test_files_named_as_other_splits_are_read_only_when_asked_for(prepare, name):
     options = {"task": "pairs", "validation_share": 0.2}
@@ -130,6 +157,7 @@ def test_files_named_as_other_splits_are_read_only_when_asked_for(prepare, name)
 
 def test_a_file_that_is_evaluated_is_not_trained_on(prepare, tmp_path):
     files = {"a.jsonl": pairs(range(50)), "b.jsonl": pairs(range(50, 100))}
+    files["copy.jsonl"] = files["b.jsonl"]
     (link := tmp_path / "link.jsonl").symlink_to(tmp_path / "corpus" / "b.jsonl")
     options = {"task": "pairs", "validation_share": 0.2}
     options["not_data"] = data.NotData(evaluated=[str(link)])
@@ -154,6 +182,7 @@ def test_work_folders_are_never_data(prepare, run, path):
     written |= {"samples.jsonl": documents(["a sample"])} if run else {}
     files = {run + name: content for name, content in written.items()}
     files |= {"model/sflm_jax.json": "{}", "model/notes.txt": "An export."}
+    files |= {"tok/tokenizer.json": "{}", "tok/merges.txt": "a b"}
     assert prepare(files, path).fingerprint == before.fingerprint
 
 
@@ -205,4 +234,4 @@ def test_pairs_that_cannot_be_spelled_are_refused_unless_they_may_be_skipped(pre
     with pytest.raises(UserError, match="record 51: The tokenizer cannot spell"):
         prepare(files, **options)
     found = prepare({}, skip_unspellable=True, **options)
-    assert len(found.train) + len(found.validation) == 50 and "record 52" in caplog.text
+    assert len(found.train) + len(found.validation) == 50 and "Leaving out 2" in caplog.text
