@@ -6,13 +6,13 @@ import hashlib
 import json
 import logging
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
 import numpy as np
+from zlib_ng.zlib_ng import crc32  # The same CRC as zlib's, several times as fast.
 
 from sflm_jax.errors import UserError
 
@@ -64,7 +64,7 @@ class Shard:
             self._files[name].truncate(entry["count"] * values.itemsize)
         self._files[name].write(values.data)
         entry["count"] += values.size
-        entry["crc32"] = zlib.crc32(values.data, entry["crc32"])
+        entry["crc32"] = crc32(values.data, entry["crc32"])
 
     def commit(self, *, complete: bool = False) -> None:
         for file in self._files.values():
@@ -88,7 +88,7 @@ class Shard:
         left = entry["count"] * np.dtype(entry["dtype"]).itemsize
         with self._path(name).open("rb") as file:
             while block := file.read(min(left, _READ_BYTES)):
-                crc, left = zlib.crc32(block, crc), left - len(block)
+                crc, left = crc32(block, crc), left - len(block)
         return not left and crc == entry["crc32"]
 
 
