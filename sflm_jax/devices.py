@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from sflm_jax.hosts import wait_for_hosts as wait_for_hosts
 from sflm_jax.paths import PathLike, cache_root
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)

@@ -10,7 +10,7 @@ import ml_collections
 from etils import epath
 
 from sflm_jax import config as configs
-from sflm_jax import data, devices, parsing, paths, storage
+from sflm_jax import data, devices, hosts, parsing, paths, storage
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.model import LanguageModel
@@ -53,8 +53,11 @@ class Job:
         return configs.resolve(values, _own_settings(source), self.overrides)
 
     def prepare(self, settings: Settings, codec: data.Codec | None = None) -> data.PreparedData:
-        named = self.workdir is not None or isinstance(self.config, str | os.PathLike)
-        return data.prepare(settings.data, settings.not_data(self.folder if named else None), codec)
+        return data.prepare(settings.data, self._not_data(settings), codec)
+
+    def _not_data(self, settings: Settings) -> data.NotData:
+        has_folder = self.workdir is not None or isinstance(self.config, str | os.PathLike)
+        return settings.not_data(self.folder if has_folder else None)
 
     def stored_model(self, ema: bool | None = None) -> tuple[storage.StoredModel, Settings]:
         """To sample, evaluate or export. The settings are the model's run's, then a named config's
@@ -81,7 +84,7 @@ class Job:
     def open_model(self) -> tuple[LanguageModel, Settings]:
         devices.cache_compilations()
         stored, settings = self.stored_model()
-        devices.wait_for_hosts()
+        hosts.wait_for_hosts()
         mesh = configs.resolve(self.overrides).mesh  # The run's was for other devices.
         return LanguageModel(stored, mesh), settings
 
@@ -103,11 +106,9 @@ class Job:
             _check_layout(lm, data.make_codec(settings.data))
             prepared = self.prepare(settings, lm.codec)
         else:
-            prepared = lm.provenance.own_data(
-                settings.data, lm.codec, settings.not_data(self.workdir)
-            )
+            prepared = lm.provenance.own_data(settings.data, lm.codec, self._not_data(settings))
         found = data.held_out(prepared, self.provenance(lm, settings))
-        devices.wait_for_hosts()
+        hosts.wait_for_hosts()
         return found
 
     def new_examples(self, lm: LanguageModel, settings: Settings) -> data.Split:

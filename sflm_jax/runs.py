@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int
 
-from sflm_jax import data, devices, parsing, paths
+from sflm_jax import data, devices, hosts, parsing, paths
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import Evaluator, needs_data
@@ -155,9 +155,10 @@ def evaluate(
     job = Job(config=config, workdir=workdir, overrides=overrides or {}, model=model)
     results, (lm, settings) = job.folder / "eval", job.open_model()
     held_out = job.held_out(lm, settings) if needs_data(settings.eval, lm.codec.task) else None
-    provenance = lm.provenance if settings.eval.judge else job.provenance(lm, settings)
+    reads_problems = settings.eval.puzzles or settings.eval.gsm8k
+    provenance = job.provenance(lm, settings) if reads_problems else lm.provenance
     evaluator = Evaluator(settings.eval, settings.sample.options(), lm.codec, provenance, held_out)
-    devices.wait_for_hosts()
+    hosts.wait_for_hosts()
     result, scored = evaluator(lm), evaluator.scored
     if not result.metrics:
         raise UserError(

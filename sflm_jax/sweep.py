@@ -38,7 +38,6 @@ def run_row(
     from sflm_jax import config, parsing, runs
     from sflm_jax.data.shards import digest
     from sflm_jax.data.sources import find_sources
-    from sflm_jax.storage import checkpoints
     from sflm_jax.training.logs import read_metrics
 
     settings = config.resolve(config.read_config(name), training, sampling)
@@ -52,6 +51,8 @@ def run_row(
 
     result = json.loads(kept.read_bytes()) if kept.exists() else {}
     if result.get("inputs") != inputs():
+        from sflm_jax.storage import checkpoints  # Orbax takes seconds to import.
+
         if result and run.exists() and not checkpoints.newest(run):
             raise UserError(
                 f"{kept} may be of other settings or files, and {run} has no checkpoint to "

@@ -42,7 +42,7 @@ def work():
 
 sys.exit(reporting_errors(work, several_hosts=len(sys.argv) > 2))
 """
-WAIT = "devices.wait_for_hosts()"
+WAIT = "hosts.wait_for_hosts()"
 
 
 @contextlib.contextmanager

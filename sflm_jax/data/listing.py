@@ -96,13 +96,13 @@ def _list_bucket(path: str, skipped: set[str]) -> tuple[bool, dict[str, str]]:
     with bucket(path) as storage:
         storage.invalidate_cache()  # An earlier listing would hide an object replaced since.
         try:  # `isdir` and `isfile` would take an outage for "no".
-            kind = storage.info(path)["type"]
+            top = storage.info(path)
         except FileNotFoundError:
-            kind = None
-        if is_folder := kind == "directory":
+            top = {"type": None}
+        if is_folder := top["type"] == "directory":
             found = storage.find(path, detail=True)
-        elif kind == "file":
-            return False, {path: f"{path} {storage.info(path)['generation']}"}
+        elif top["type"] == "file":
+            return False, {path: f"{path} {top['generation']}"}
         else:
             found = storage.glob(path, detail=True)
         parts, exists = path.rstrip("/").split("/"), functools.cache(storage.exists)

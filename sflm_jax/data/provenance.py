@@ -18,7 +18,7 @@ from sflm_jax.data.seen import Seen, has_examples, hash_spans
 from sflm_jax.data.selection import NotData
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.shards import digest
-from sflm_jax.data.splits import Split, Subset, SudokuSplit
+from sflm_jax.data.splits import Split, Subset, SudokuSplit, hash_solutions
 from sflm_jax.data.sudoku import to_array
 from sflm_jax.errors import UserError
 from sflm_jax.paths import is_remote
@@ -83,12 +83,12 @@ class Provenance:
     def has_problems(self, codec: Codec, problems: Sequence[Sequence[str]]) -> np.ndarray:
         """For each (puzzle, solution) or (prompt, answer), whether the model was trained on it."""
         if isinstance(codec, SudokuCodec):
-            spans = [to_array(solution) for _, solution in problems]
+            hashes = hash_solutions(np.stack([to_array(solution) for _, solution in problems]))
         else:
             assert isinstance(codec, PairsCodec)
             prompts = codec.tokenizer.encode_batch([codec.parts(p, "")[0] for p, _ in problems])
-            spans = [codec.tokenizer.pack([ids]) for ids in prompts]
-        hashes = np.concatenate([hash_spans(span, [0], [len(span)]) for span in spans])
+            bounds = np.cumsum([0, *map(len, prompts)])
+            hashes = hash_spans(codec.tokenizer.pack(prompts), bounds[:-1], bounds[1:])
         return has_examples(list(self.seen.values()), hashes)
 
     def to_bytes(self) -> bytes:
@@ -132,8 +132,9 @@ def held_out(prepared: PreparedData, provenance: Provenance) -> HeldOut:
         prepared.seen_by_validation if key == prepared.fingerprint else part
         for key, part in provenance.seen.items()
     ]
-    split, wanted = prepared.reserved.without(seen), len(prepared.reserved)
-    fingerprint = prepared.fingerprint
+    fingerprint, wanted = prepared.fingerprint, len(prepared.reserved)
+    only_this = provenance.seen.keys() == {fingerprint}  # Preparing has done the same search.
+    split = prepared.validation if only_this else prepared.reserved.without(seen)
     if len(split) < wanted:  # Which examples are left depends on the model too.
         fingerprint = digest([fingerprint, list(provenance.seen)])
     if isinstance(split, SudokuSplit) and len(split) < wanted:

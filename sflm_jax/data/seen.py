@@ -4,7 +4,7 @@ Checkpoints and exports hold these hashes, so the way they are computed must nev
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
@@ -29,9 +29,8 @@ class Seen:
 
     examples: Hashes  # Of documents and their lines, of pairs' prompts, or of Sudoku solutions.
     passages: Hashes = dataclasses.field(default_factory=_no_hashes)  # Text: those up to `limit`.
-    boilerplate: Hashes = dataclasses.field(
-        default_factory=_no_hashes
-    )  # Frequent passages and lines.
+    # The passages and lines that are frequent.
+    boilerplate: Hashes = dataclasses.field(default_factory=_no_hashes)
     limit: int = 0
     excused: Hashes = dataclasses.field(default_factory=_no_hashes)  # Not stored.
 
@@ -42,7 +41,7 @@ class Seen:
         return dataclasses.replace(self, excused=self.boilerplate)
 
 
-def hash_spans(tokens: np.ndarray, starts: Collection[int], ends: Collection[int]) -> Hashes:
+def hash_spans(tokens: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> Hashes:
     """One hash for each tokens[start:end]."""
     view, spans = tokens.data, zip(map(int, starts), map(int, ends), strict=True)
     hashes = (xxhash.xxh3_64_intdigest(view[start:end]) for start, end in spans)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import filecmp
 import functools
+import itertools
 import logging
 import os
 import re
@@ -78,24 +79,25 @@ def _once_each(sources: list[Source]) -> list[Source]:
             content.update("\0".join(record).encode() + b"\xff" * (type(record[0]) is not Fragment))
         return first_by_content.setdefault(content.intdigest(), index)
 
-    def is_copy(index: int, columns: tuple[str, ...]) -> bool:
-        opening = next(sources[index].read(columns), None)
-        first = first_by_opening.setdefault(hash(opening), index)
-        if opening is None or first == index:
-            return False
-        original(first, columns)
-        return original(index, columns) != index
+    def unless_copy(index: int, columns: tuple[str, ...]) -> Iterator[Record] | None:
+        records = sources[index].read(columns)
+        if (opening := next(records, None)) is None:
+            return records
+        if (first := first_by_opening.setdefault(hash(opening), index)) != index:
+            original(first, columns)
+            if original(index, columns) != index:
+                return None
+        return itertools.chain([opening], records)
 
     def read(index: int, columns: Sequence[str]) -> Iterator[Record]:
         nonlocal checked
         for earlier in range(checked, index):  # Read before preparation was interrupted.
-            is_copy(earlier, tuple(columns))
+            unless_copy(earlier, tuple(columns))
         checked = index + 1
-        if len(sources) > 1 and is_copy(index, tuple(columns)):
+        if (records := unless_copy(index, tuple(columns))) is None:
             first = sources[original(index, tuple(columns))]
             _log.warning("Leaving out %s, a copy of %s.", sources[index].name, first.name)
-            return iter(())
-        return sources[index].read(columns)
+        return records or iter(())
 
     return [
         dataclasses.replace(source, read=functools.partial(read, index))

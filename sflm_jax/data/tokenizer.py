@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from sflm_jax.data import hub, pipeline
-from sflm_jax.data.formats import open_text
+from sflm_jax.data.streams import open_text
 from sflm_jax.errors import UserError
 
 Ids = Sequence[int] | np.ndarray

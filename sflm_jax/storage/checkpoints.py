@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
-from sflm_jax import devices, parsing
+from sflm_jax import hosts, parsing
 from sflm_jax.data import DataSettings, Provenance
 from sflm_jax.data.shards import digest
 from sflm_jax.errors import UserError
@@ -135,7 +135,7 @@ def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
 
 @contextlib.contextmanager
 def _reading(checkpoint: epath.Path) -> Iterator[None]:
-    devices.wait_for_hosts()  # Orbax ends each read with a collective, which has a time limit.
+    hosts.wait_for_hosts()  # Orbax ends each read with a collective, which has a time limit.
     try:
         yield
     except _NOT_THE_FILES:

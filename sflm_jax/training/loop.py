@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 from tqdm.auto import tqdm
 
-from sflm_jax import data, devices, sharding
+from sflm_jax import data, devices, hosts, sharding
 from sflm_jax.errors import Interrupted, UserError
 from sflm_jax.evaluation.evaluator import Evaluator
 from sflm_jax.evaluation.scored import save_result
@@ -51,7 +51,7 @@ class Run:
         self.evaluator = Evaluator(
             settings.eval, settings.sample.options(), prepared.codec, self.provenance, self.held_out
         )
-        devices.wait_for_hosts()
+        hosts.wait_for_hosts()
         self.plan, self._step = compile_step(settings, self.spec, devices.memory(), rewarm)
         self.metrics: dict[str, Any] | None = None  # Of the latest evaluation by this job.
         self.done, self._window, self._skipped_in_a_row = 0, Window(), 0
@@ -101,7 +101,7 @@ class Run:
                     about = (train.wandb_project, self.workdir, self.settings.to_dict())
                     tracked = stack.enter_context(tracker.open_run(*about, resumed=self.done > 0))
                 self._logs = stack.enter_context(Logs(self.workdir, self.done, tracked))
-            devices.wait_for_hosts()
+            hosts.wait_for_hosts()
             self._stop = stack.enter_context(StopRequest())
             self._checkpoints = stack.enter_context(
                 checkpoints.Checkpoints(self.workdir, train.keep_checkpoints, self.provenance)
