@@ -11,7 +11,7 @@ import xxhash
 from etils import epath
 
 from sflm_jax import config, data, storage
-from sflm_jax.data.shards import Shard, cached, crc32
+from sflm_jax.inputs.shards import Shard, cached, crc32
 from sflm_jax.storage import checkpoints, exports
 from sflm_jax.storage.checksums import checksum
 

@@ -27,7 +27,7 @@ import pyarrow.parquet as pq
 import tokenizers
 
 from sflm_jax import data
-from sflm_jax.data.tokenizer import load_tokenizer
+from sflm_jax.inputs.tokenizer import load_tokenizer
 
 DOCUMENT_CHARACTERS = 5000  # Long texts are cut to about the length of a web page.
 

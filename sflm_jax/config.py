@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import ml_collections
 from flax import traverse_util
 
-from sflm_jax import parsing, paths
+from sflm_jax.options import parsing
+from sflm_jax.runtime import paths
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
 from sflm_jax.recipes import spelled_out

@@ -10,7 +10,12 @@ import ml_collections
 from etils import epath
 
 from sflm_jax import config as configs
-from sflm_jax import data, devices, hosts, parsing, paths, storage
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import hosts
+from sflm_jax.options import parsing
+from sflm_jax.runtime import paths
+from sflm_jax import storage
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.model import LanguageModel

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from sflm_jax import retries
+from sflm_jax.runtime import retries
 from sflm_jax.errors import CRASHED, TRY_AGAIN, Interrupted, UserError, first_line
 from sflm_jax.training.interrupts import stopping_on_signals
 
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def read_overrides(flags: Sequence[str]) -> dict[str, str]:
     """--config.KEY=VALUE and --config.KEY VALUE."""
-    from sflm_jax.parsing import Flag
+    from sflm_jax.options.parsing import Flag
 
     overrides: dict[str, str] = {}
     remaining = iter(flags)
@@ -89,7 +89,9 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
         raise UserError("--coordinator, --num_processes and --process_id go together.")
 
-    from sflm_jax import hosts, jobs, runs  # Late, so --help answers at once.
+    from sflm_jax.runtime import hosts
+    from sflm_jax import jobs
+    from sflm_jax import runs
 
     if args.distributed or args.coordinator:
         hosts.join(args.coordinator, args.num_processes, args.process_id)
@@ -133,13 +135,13 @@ def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -
                 print(stop, file=sys.stderr)
                 status = 128 + stop.signal
             if several_hosts:
-                from sflm_jax import hosts
+                from sflm_jax.runtime import hosts
 
                 hosts.finish()
     except (Exception, KeyboardInterrupt) as error:
         status, message = _outcome(error, several_hosts)
         # Before it has imported that module, this host cannot have joined the others.
-        if several_hosts and (joined := sys.modules.get("sflm_jax.hosts")):
+        if several_hosts and (joined := sys.modules.get("sflm_jax.runtime.hosts")):
             joined.fail(status, message)
         if status == CRASHED and not several_hosts:
             raise

@@ -14,7 +14,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax import devices, parsing, paths, randomness, sampling, sharding, storage
+from sflm_jax.runtime import devices
+from sflm_jax.options import parsing
+from sflm_jax.runtime import paths
+from sflm_jax import randomness
+from sflm_jax import sampling
+from sflm_jax.runtime import sharding
+from sflm_jax import storage
 from sflm_jax.data import SudokuCodec
 from sflm_jax.errors import UserError
 from sflm_jax.methods import Method
@@ -24,7 +30,7 @@ from sflm_jax.nets.settings import Precision
 from sflm_jax.prompts import Prompt, Template, templates
 from sflm_jax.recipes import spelled_out
 from sflm_jax.samples import SampleOptions, Samples
-from sflm_jax.sharding import MeshSettings
+from sflm_jax.runtime.sharding import MeshSettings
 
 _CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**12, 2**15  # In a default batch, for each device.
 Rows = Sequence[Template] | np.ndarray  # Templates, or bare ids [batch, length] with FREE.

@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from sflm_jax.data import Codec, PairsCodec, SudokuCodec, TextCodec
 from sflm_jax.data.codecs import DOCUMENT_BREAK
-from sflm_jax.data.tokenizer import Tokenizer
+from sflm_jax.inputs.tokenizer import Tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.tokens import FREE
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sflm_jax import parsing
+from sflm_jax.options import parsing
 from sflm_jax.errors import UserError
 
 ODE = {"sample.renoise": 0.0, "sample.commit": None, "sample.settle": None}

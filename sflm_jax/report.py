@@ -6,7 +6,9 @@ import html
 
 from etils import epath
 
-from sflm_jax import paths, plots, viewer
+from sflm_jax.runtime import paths
+from sflm_jax import plots
+from sflm_jax import viewer
 from sflm_jax.evaluation.validation import ExampleLosses
 from sflm_jax.model import LanguageModel
 from sflm_jax.plots.figure import Picture

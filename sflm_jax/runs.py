@@ -9,7 +9,11 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int
 
-from sflm_jax import data, devices, hosts, parsing, paths
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import hosts
+from sflm_jax.options import parsing
+from sflm_jax.runtime import paths
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import Evaluator, needs_data

@@ -7,12 +7,15 @@ from pathlib import PurePath
 
 import jax
 
-from sflm_jax import data, devices, paths, viewer
-from sflm_jax.data import formats
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import paths
+from sflm_jax import viewer
+from sflm_jax.inputs import formats
 from sflm_jax.data.prompt_files import read_prompts
 from sflm_jax.data.puzzles import puzzles_in_lines
-from sflm_jax.data.shards import digest
-from sflm_jax.data.streams import COMPRESSIONS
+from sflm_jax.inputs.shards import digest
+from sflm_jax.inputs.streams import COMPRESSIONS
 from sflm_jax.errors import UserError
 from sflm_jax.jobs import Job
 from sflm_jax.runs import describe, example_rows, say

@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from sflm_jax import viewer, vocab
 from sflm_jax.data import Codec
-from sflm_jax.fields import NonNegativeFloat, Positive, PositiveShare, Seed, Share
+from sflm_jax.options.ranges import NonNegativeFloat, Positive, PositiveShare, Seed, Share
 from sflm_jax.methods.base import Moves
 from sflm_jax.sampling import Frames
 from sflm_jax.vocab.decoding import Velocity

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sflm_jax import devices, randomness, schedules, vocab
+from sflm_jax.runtime import devices
+from sflm_jax import randomness
+from sflm_jax import schedules
+from sflm_jax import vocab
 from sflm_jax.methods.base import Method, Moves, Noisy, Step, Tokens
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys

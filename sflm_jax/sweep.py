@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from sflm_jax import paths
+from sflm_jax.runtime import paths
 from sflm_jax.errors import UserError
 from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Row, Table
@@ -35,9 +35,11 @@ def run_row(
     name: str, run: epath.Path, training: dict[str, Any], sampling: dict[str, Any], kept: epath.Path
 ) -> dict[str, Any]:
     """Trains and evaluates a config, unless `kept` holds the metrics of these very inputs."""
-    from sflm_jax import config, parsing, runs
-    from sflm_jax.data.shards import digest
-    from sflm_jax.data.sources import find_sources
+    from sflm_jax import config
+    from sflm_jax.options import parsing
+    from sflm_jax import runs
+    from sflm_jax.inputs.shards import digest
+    from sflm_jax.inputs.sources import find_sources
     from sflm_jax.training.logs import read_metrics
 
     settings = config.resolve(config.read_config(name), training, sampling)

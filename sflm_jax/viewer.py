@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sflm_jax.data import Codec, SudokuCodec
-from sflm_jax.data.shards import digest
+from sflm_jax.inputs.shards import digest
 from sflm_jax.data.sudoku import BOX_SHAPES
-from sflm_jax.data.tokenizer import Ids
+from sflm_jax.inputs.tokenizer import Ids
 from sflm_jax.tokens import FREE
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ if _OWN_CACHE:
 @pytest.fixture(params=["cpu", "gpu"])
 def platform(request):
     """Each platform has its own forms of some work, and any machine can run both."""
-    from sflm_jax import devices  # It imports JAX, which must see the variables above.
+    from sflm_jax.runtime import devices
 
     with devices.targeting(request.param):
         yield

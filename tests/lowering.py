@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo
 
-from sflm_jax import config, data, devices, sampling, vocab
+from sflm_jax import config
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax import sampling
+from sflm_jax import vocab
 from sflm_jax.nets import Net
 from sflm_jax.training.plan import candidates
 from sflm_jax.vocab import tiles

@@ -8,7 +8,12 @@ import jax
 import numpy as np
 import optax
 
-from sflm_jax import config, data, devices, sampling, sharding, vocab
+from sflm_jax import config
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax import sampling
+from sflm_jax.runtime import sharding
+from sflm_jax import vocab
 from sflm_jax.nets import Net
 from sflm_jax.tokens import FREE
 from sflm_jax.training.plan import Plan

@@ -11,7 +11,11 @@ import pytest
 from support import REFERENCE, ROOT, SENTENCE, TINY, finish, flags, start
 
 import sflm_jax
-from sflm_jax import main, methods, parsing, runs, sweep
+from sflm_jax import main
+from sflm_jax import methods
+from sflm_jax.options import parsing
+from sflm_jax import runs
+from sflm_jax import sweep
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -145,7 +145,7 @@ def test_a_read_only_run_prints_its_figures(here, capsys, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr("sflm_jax.paths.write_atomically", refuse)
+    monkeypatch.setattr("sflm_jax.runtime.paths.write_atomically", refuse)
     assert main.main(["--workdir=run", "--mode=eval"]) == 0
     out, err = capsys.readouterr()
     assert f"{logged(here / 'run')[-1]['validation_loss']:.4f}" in out and "not saved" in err

@@ -11,7 +11,11 @@ import numpy as np
 import pytest
 from support import finish, start
 
-from sflm_jax import UserError, config, data, devices, sharding
+from sflm_jax import UserError
+from sflm_jax import config
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import sharding
 from sflm_jax.nets import Wiring, attention, kernels
 from sflm_jax.training import plan
 

@@ -203,7 +203,7 @@ def test_a_second_job_in_the_folder_is_refused(run):
 
 
 def test_in_a_bucket_the_older_job_stops_once_a_newer_one_starts(tmp_path, monkeypatch):
-    monkeypatch.setattr("sflm_jax.paths.is_remote", lambda _: True)
+    monkeypatch.setattr("sflm_jax.runtime.paths.is_remote", lambda _: True)
     (tmp_path / "tensorboard").mkdir()  # A bucket needs no folders.
     with Logs(epath.Path(tmp_path), 0) as older:
         older.write(1, {"loss": 1.0})

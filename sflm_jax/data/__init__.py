@@ -1,6 +1,6 @@
 """From raw files to batches of token ids, and from ids back to text."""
 
-from sflm_jax.data.batches import train_batches
+from sflm_jax.inputs.batches import train_batches
 from sflm_jax.data.codecs import (
     Codec,
     PairsCodec,
@@ -12,9 +12,9 @@ from sflm_jax.data.codecs import (
 from sflm_jax.data.preparation import PreparedData, find_prepared, prepare
 from sflm_jax.data.provenance import HeldOut, Provenance, held_out
 from sflm_jax.data.puzzles import format_grid, parse_puzzle, read_puzzles
-from sflm_jax.data.selection import NotData
+from sflm_jax.inputs.selection import NotData
 from sflm_jax.data.settings import DataSettings, SudokuSettings
-from sflm_jax.data.sources import read_records
+from sflm_jax.inputs.sources import read_records
 from sflm_jax.data.splits import Batch, Split
 from sflm_jax.data.sudoku import is_valid, solve
 

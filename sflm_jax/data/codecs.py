@@ -9,7 +9,7 @@ import tokenizers
 from sflm_jax.data.puzzles import parse_puzzle
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.sudoku import to_array
-from sflm_jax.data.tokenizer import Ids, Tokenizer, load_tokenizer
+from sflm_jax.inputs.tokenizer import Ids, Tokenizer, load_tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.tokens import FREE, Vocabulary
 

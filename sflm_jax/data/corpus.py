@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from sflm_jax.data import cutting
+from sflm_jax.inputs import cutting
 from sflm_jax.data.codecs import PairsCodec, TextCodec
-from sflm_jax.data.formats import Fragment, Record, Source
+from sflm_jax.inputs.formats import Fragment, Record, Source
 from sflm_jax.data.settings import DataSettings
-from sflm_jax.data.shards import Shard
-from sflm_jax.data.tokenizer import Tokenizer
+from sflm_jax.inputs.shards import Shard
+from sflm_jax.inputs.tokenizer import Tokenizer
 from sflm_jax.errors import UserError
 
 _BLOCK_CHARACTERS = 2**21

@@ -13,13 +13,13 @@ import numpy as np
 
 from sflm_jax.data import corpus, generator
 from sflm_jax.data.codecs import Codec, PairsCodec, SudokuCodec, TextCodec, make_codec
-from sflm_jax.data.seen import PASSAGE, Seen
-from sflm_jax.data.selection import NotData, training_sources
+from sflm_jax.inputs.seen import PASSAGE, Seen
+from sflm_jax.inputs.selection import NotData, training_sources
 from sflm_jax.data.settings import DataSettings
-from sflm_jax.data.shards import Shard, cached, complete_shards, digest
+from sflm_jax.inputs.shards import Shard, cached, complete_shards, digest
 from sflm_jax.data.splits import PairsSplit, Part, Split, SudokuSplit, TextSplit
 from sflm_jax.errors import UserError
-from sflm_jax.paths import cache_root, is_remote
+from sflm_jax.runtime.paths import cache_root, is_remote
 
 _log = logging.getLogger(__name__)
 

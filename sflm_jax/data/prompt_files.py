@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Iterator
 
-from sflm_jax.data import formats, puzzles, streams
+from sflm_jax.inputs import formats
+from sflm_jax.data import puzzles
+from sflm_jax.inputs import streams
 from sflm_jax.errors import UserError
 
 

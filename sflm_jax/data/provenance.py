@@ -14,14 +14,14 @@ import safetensors.numpy
 from sflm_jax.data.codecs import Codec, PairsCodec, SudokuCodec
 from sflm_jax.data.generator import GRID_COUNTS
 from sflm_jax.data.preparation import PreparedData, find_prepared, prepare
-from sflm_jax.data.seen import Seen, has_examples, hash_spans
-from sflm_jax.data.selection import NotData
+from sflm_jax.inputs.seen import Seen, has_examples, hash_spans
+from sflm_jax.inputs.selection import NotData
 from sflm_jax.data.settings import DataSettings
-from sflm_jax.data.shards import digest
+from sflm_jax.inputs.shards import digest
 from sflm_jax.data.splits import Split, Subset, SudokuSplit, hash_solutions
 from sflm_jax.data.sudoku import to_array
 from sflm_jax.errors import UserError
-from sflm_jax.paths import is_remote
+from sflm_jax.runtime.paths import is_remote
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sflm_jax.data import formats, sudoku
-from sflm_jax.data.streams import open_text
+from sflm_jax.inputs import formats
+from sflm_jax.data import sudoku
+from sflm_jax.inputs.streams import open_text
 from sflm_jax.data.sudoku import BOX_SHAPES, is_valid
 from sflm_jax.errors import UserError
-from sflm_jax.paths import PathLike
+from sflm_jax.runtime.paths import PathLike
 
 _FIELD = re.compile(r"""[^\s,;:|"'`+=\[\](){}\u2500-\u257f]+""")
 _CELL = re.compile(r"[0-9._*-]")

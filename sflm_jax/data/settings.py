@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Literal
 
-from sflm_jax.fields import BelowOne, Positive, Seed, Share
+from sflm_jax.options.ranges import BelowOne, Positive, Seed, Share
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

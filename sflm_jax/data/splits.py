@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sflm_jax.data.codecs import PairsCodec, SudokuCodec, TextCodec
-from sflm_jax.data.seen import Seen, has_examples, has_passages, hash_spans, of_text
+from sflm_jax.inputs.seen import Seen, has_examples, has_passages, hash_spans, of_text
 from sflm_jax.data.sudoku import apply_symmetries
 
 Indices = Sequence[int] | np.ndarray

@@ -6,14 +6,14 @@ from typing import Any
 
 from sflm_jax import data
 from sflm_jax.data.puzzles import read_solved_puzzles
-from sflm_jax.data.shards import digest
+from sflm_jax.inputs.shards import digest
 from sflm_jax.data.splits import SudokuSplit
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gsm8k, perplexity, tasks
 from sflm_jax.evaluation.scored import Scored
 from sflm_jax.evaluation.tasks import Result
 from sflm_jax.evaluation.validation import spread, validation_loss
-from sflm_jax.fields import NonNegativeFloat, Positive
+from sflm_jax.options.ranges import NonNegativeFloat, Positive
 from sflm_jax.model import LanguageModel
 from sflm_jax.samples import SampleOptions
 

@@ -10,8 +10,8 @@ import safetensors
 import tokenizers
 from jaxtyping import Array, Float, Int
 
-from sflm_jax import devices
-from sflm_jax.data import hub
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import hub
 from sflm_jax.errors import UserError
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")

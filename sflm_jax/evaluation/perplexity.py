@@ -11,7 +11,7 @@ import scipy.stats
 from jaxtyping import Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax.data.tokenizer import Ids, Tokenizer
+from sflm_jax.inputs.tokenizer import Ids, Tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gpt2, intervals
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from etils import epath
 
-from sflm_jax import paths
-from sflm_jax.data.shards import digest
+from sflm_jax.runtime import paths
+from sflm_jax.inputs.shards import digest
 from sflm_jax.evaluation.tasks import Result
 from sflm_jax.model import LanguageModel
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sflm_jax import data
-from sflm_jax.data.tokenizer import Tokenizer
+from sflm_jax.inputs.tokenizer import Tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gsm8k, intervals, perplexity
 from sflm_jax.model import LanguageModel

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sflm_jax import devices, randomness, sharding
+from sflm_jax.runtime import devices
+from sflm_jax import randomness
+from sflm_jax.runtime import sharding
 from sflm_jax.data import Split
 from sflm_jax.methods.base import Mask, Method, Tokens
 from sflm_jax.model import LanguageModel

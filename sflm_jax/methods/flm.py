@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from sflm_jax import randomness, schedules, vocab
-from sflm_jax.fields import PositiveFloat
+from sflm_jax.options.ranges import PositiveFloat
 from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.nets.attention import soft_cap

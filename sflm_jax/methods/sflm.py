@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from sflm_jax import randomness, schedules, sphere, vocab
 from sflm_jax.errors import UserError
-from sflm_jax.fields import BelowOne, NonNegative, Positive, PositiveShare, Share
+from sflm_jax.options.ranges import BelowOne, NonNegative, Positive, PositiveShare, Share
 from sflm_jax.methods.base import Alpha, Mask, Method, Moves, Step, Tokens, Vectors, noise_level
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.randomness import Keys

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sflm_jax import devices, randomness, sharding
+from sflm_jax.runtime import devices
+from sflm_jax import randomness
+from sflm_jax.runtime import sharding
 from sflm_jax.nets.attention import Cache
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys

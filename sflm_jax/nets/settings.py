@@ -5,9 +5,9 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from sflm_jax import devices
+from sflm_jax.runtime import devices
 from sflm_jax.errors import UserError
-from sflm_jax.fields import BelowOne, Positive
+from sflm_jax.options.ranges import BelowOne, Positive
 
 Precision = Literal["auto", "float32", "bfloat16"]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib import ticker
 
-from sflm_jax import paths
+from sflm_jax.runtime import paths
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.validation import ExampleLosses, example_losses
 from sflm_jax.jobs import Job

@@ -7,7 +7,9 @@ import numpy as np
 from etils import epath
 from flax import traverse_util
 
-from sflm_jax import data, parsing, schedules
+from sflm_jax import data
+from sflm_jax.options import parsing
+from sflm_jax import schedules
 from sflm_jax.errors import UserError
 from sflm_jax.methods import method_class
 from sflm_jax.nets import ModelSettings, Params

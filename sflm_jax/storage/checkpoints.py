@@ -16,9 +16,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
-from sflm_jax import hosts, parsing
+from sflm_jax.runtime import hosts
+from sflm_jax.options import parsing
 from sflm_jax.data import DataSettings, Provenance
-from sflm_jax.data.shards import digest
+from sflm_jax.inputs.shards import digest
 from sflm_jax.errors import UserError
 from sflm_jax.storage.checksums import checksum
 from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version

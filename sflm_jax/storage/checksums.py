@@ -8,8 +8,8 @@ import xxhash
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from sflm_jax import devices
-from sflm_jax.data.shards import digest
+from sflm_jax.runtime import devices
+from sflm_jax.inputs.shards import digest
 
 
 def checksum(tree: PyTree) -> str:

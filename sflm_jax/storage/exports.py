@@ -10,9 +10,9 @@ import xxhash
 from etils import epath
 from flax import traverse_util
 
-from sflm_jax import paths
+from sflm_jax.runtime import paths
 from sflm_jax.data import Provenance
-from sflm_jax.data.shards import digest
+from sflm_jax.inputs.shards import digest
 from sflm_jax.errors import UserError
 from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version
 

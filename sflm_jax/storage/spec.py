@@ -7,7 +7,8 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from sflm_jax import parsing, schedules
+from sflm_jax.options import parsing
+from sflm_jax import schedules
 from sflm_jax.data import Codec, Provenance, codec_from_dict
 from sflm_jax.errors import UserError
 from sflm_jax.methods import Method, method_class

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from etils import epath
 
-from sflm_jax import paths
+from sflm_jax.runtime import paths
 from sflm_jax.errors import UserError
-from sflm_jax.retries import retrying
+from sflm_jax.runtime.retries import retrying
 from sflm_jax.training.workdir import METRICS, take_over
 
 _FLUSH_SECONDS = 30

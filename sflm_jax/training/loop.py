@@ -12,7 +12,10 @@ import numpy as np
 from etils import epath
 from tqdm.auto import tqdm
 
-from sflm_jax import data, devices, hosts, sharding
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import hosts
+from sflm_jax.runtime import sharding
 from sflm_jax.errors import Interrupted, UserError
 from sflm_jax.evaluation.evaluator import Evaluator
 from sflm_jax.evaluation.scored import save_result

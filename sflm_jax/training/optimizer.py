@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from sflm_jax.fields import BelowOne, NonNegative, NonNegativeFloat, PositiveFloat, Share
+from sflm_jax.options.ranges import BelowOne, NonNegative, NonNegativeFloat, PositiveFloat, Share
 from sflm_jax.nets import Params
 
 

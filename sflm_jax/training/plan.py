@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sflm_jax import devices, sharding
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import sharding
 from sflm_jax.errors import UserError
 from sflm_jax.nets import Network
 from sflm_jax.nets.kernels import fused_kernel

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import jax
 
-from sflm_jax import data, devices, parsing
+from sflm_jax import data
+from sflm_jax.runtime import devices
+from sflm_jax.options import parsing
 from sflm_jax.errors import UserError
 from sflm_jax.training.plan import Plan, candidates, step_flops
 from sflm_jax.training.settings import Settings

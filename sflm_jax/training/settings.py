@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from sflm_jax import parsing, paths
+from sflm_jax.options import parsing
+from sflm_jax.runtime import paths
 from sflm_jax.data import Codec, DataSettings, NotData
 from sflm_jax.evaluation.evaluator import EvalSettings
-from sflm_jax.fields import Positive, Seed
+from sflm_jax.options.ranges import Positive, Seed
 from sflm_jax.methods import METHODS, Method, method_class
 from sflm_jax.nets import ModelSettings
 from sflm_jax.samples import SampleOptions
-from sflm_jax.sharding import MeshSettings
+from sflm_jax.runtime.sharding import MeshSettings
 from sflm_jax.storage import ModelSpec
 from sflm_jax.training.optimizer import OptimizerSettings
 

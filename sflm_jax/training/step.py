@@ -9,7 +9,10 @@ import optax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sflm_jax import devices, randomness, schedules, sharding
+from sflm_jax.runtime import devices
+from sflm_jax import randomness
+from sflm_jax import schedules
+from sflm_jax.runtime import sharding
 from sflm_jax.methods.base import Mask, Method, Tokens
 from sflm_jax.nets import Net, Network, Params
 

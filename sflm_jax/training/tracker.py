@@ -10,9 +10,9 @@ from typing import Any
 
 from etils import epath
 
-from sflm_jax import paths
+from sflm_jax.runtime import paths
 from sflm_jax.errors import Interrupted, TransientError, UserError
-from sflm_jax.retries import retrying
+from sflm_jax.runtime.retries import retrying
 
 # W&B raises CommError for a refusal as well as for an outage.
 _REFUSED = re.compile(r"\b40[0134]\b|permission|not logged in|not found", re.IGNORECASE)

@@ -12,7 +12,9 @@ from typing import Any
 import filelock
 from etils import epath
 
-from sflm_jax import devices, parsing, paths
+from sflm_jax.runtime import devices
+from sflm_jax.options import parsing
+from sflm_jax.runtime import paths
 from sflm_jax.data import PreparedData, codec_from_dict, find_prepared, prepare
 from sflm_jax.errors import UserError
 from sflm_jax.storage import exports

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from sflm_jax import devices, randomness, sphere
+from sflm_jax.runtime import devices
+from sflm_jax import randomness
+from sflm_jax import sphere
 from sflm_jax.vocab.decoding import Decoding, Logits, pick
 from sflm_jax.vocab.tiles import matmul, stored
 

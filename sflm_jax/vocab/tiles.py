@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sflm_jax import devices, sharding
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import sharding
 
 IMPOSSIBLE = -1e30
 """The logit of an id that is never predicted. Finite, so that products with it stay defined."""

@@ -18,7 +18,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from sflm_jax import data, sample_mode
-from sflm_jax.data import formats, streams
+from sflm_jax.inputs import formats
+from sflm_jax.inputs import streams
 from sflm_jax.data.prompt_files import read_prompts
 from sflm_jax.errors import TransientError, UserError
 

@@ -11,9 +11,10 @@ import pytest
 import tokenizers
 
 from sflm_jax import data, prompts, viewer
-from sflm_jax.data import corpus, cutting
-from sflm_jax.data.formats import Fragment
-from sflm_jax.data.tokenizer import Tokenizer, load_tokenizer
+from sflm_jax.data import corpus
+from sflm_jax.inputs import cutting
+from sflm_jax.inputs.formats import Fragment
+from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.tokens import FREE
 

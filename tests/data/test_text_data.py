@@ -17,7 +17,10 @@ import pytest
 import tokenizers
 
 from sflm_jax import data
-from sflm_jax.data import corpus, cutting, formats, shards
+from sflm_jax.data import corpus
+from sflm_jax.inputs import cutting
+from sflm_jax.inputs import formats
+from sflm_jax.inputs import shards
 from sflm_jax.errors import UserError
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM-135M"

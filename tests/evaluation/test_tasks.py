@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sflm_jax import data
-from sflm_jax.data.tokenizer import Tokenizer, load_tokenizer
+from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import tasks
 from sflm_jax.evaluation.perplexity import Scores

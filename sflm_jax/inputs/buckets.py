@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import fsspec
 
 from sflm_jax.errors import TransientError, UserError, first_line
-from sflm_jax.paths import PathLike
-from sflm_jax.retries import is_transient
+from sflm_jax.runtime.paths import PathLike
+from sflm_jax.runtime.retries import is_transient
 
 
 @contextlib.contextmanager

@@ -6,12 +6,12 @@ import os
 import statistics
 from collections.abc import Collection, Iterator, Sequence
 
-from sflm_jax.data import hub
-from sflm_jax.data.formats import Fragment, Record, Source, is_data_file, read_file, select
-from sflm_jax.data.listing import identity, list_files
+from sflm_jax.runtime import hub
+from sflm_jax.inputs.formats import Fragment, Record, Source, is_data_file, read_file, select
+from sflm_jax.inputs.listing import identity, list_files
 from sflm_jax.errors import TransientError, UserError, first_line
-from sflm_jax.paths import PathLike
-from sflm_jax.retries import retrying
+from sflm_jax.runtime.paths import PathLike
+from sflm_jax.runtime.retries import retrying
 
 
 def find_sources(path: str, skipped: Collection[PathLike] = ()) -> list[Source]:

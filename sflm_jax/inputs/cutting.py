@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sflm_jax.data.formats import Fragment, Record
-from sflm_jax.data.tokenizer import Tokenizer
+from sflm_jax.inputs.formats import Fragment, Record
+from sflm_jax.inputs.tokenizer import Tokenizer
 
 _PIECE = 2**16  # Characters.
 _CONTEXT = 2**9  # Characters on each side of a cut that are taken to decide the tokens there.

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sflm_jax import devices, sharding
-from sflm_jax.nets.blocked import blocked_attention
+from sflm_jax.runtime import devices
+from sflm_jax.runtime import sharding
+from sflm_jax.nets.kernels.blocked import blocked_attention
 from sflm_jax.nets.settings import Wiring
 
 Heads = Float[Array, "b heads l channels"]

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
-from sflm_jax.data.formats import Fragment, Record, Source
-from sflm_jax.data.sources import find_sources
+from sflm_jax.inputs.formats import Fragment, Record, Source
+from sflm_jax.inputs.sources import find_sources
 from sflm_jax.errors import UserError
-from sflm_jax.paths import PathLike, is_remote
+from sflm_jax.runtime.paths import PathLike, is_remote
 
 _log = logging.getLogger(__name__)
 

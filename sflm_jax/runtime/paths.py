@@ -5,7 +5,7 @@ import pathlib
 
 from etils import epath
 
-from sflm_jax.retries import retrying
+from sflm_jax.runtime.retries import retrying
 
 PathLike = str | os.PathLike[str]
 

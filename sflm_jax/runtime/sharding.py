@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
 from sflm_jax.errors import UserError
-from sflm_jax.fields import Positive
+from sflm_jax.options.ranges import Positive
 
 AXES = ("data", "fsdp", "tensor")
 EXAMPLES = ("data", "fsdp")

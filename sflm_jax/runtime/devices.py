@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from sflm_jax.paths import PathLike, cache_root
+from sflm_jax.runtime.paths import PathLike, cache_root
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
 

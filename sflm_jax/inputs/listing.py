@@ -7,9 +7,9 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Iterator
 
-from sflm_jax.data.buckets import bucket
+from sflm_jax.inputs.buckets import bucket
 from sflm_jax.errors import UserError
-from sflm_jax.paths import PathLike, resolve
+from sflm_jax.runtime.paths import PathLike, resolve
 
 # What a run writes in its folder.
 _OF_A_RUN = (

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from sflm_jax.data import hub, pipeline
-from sflm_jax.data.streams import open_text
+from sflm_jax.runtime import hub
+from sflm_jax.inputs import pipeline
+from sflm_jax.inputs.streams import open_text
 from sflm_jax.errors import UserError
 
 Ids = Sequence[int] | np.ndarray

@@ -1,0 +1,1 @@
+"""Files, tokenizers, the cache of prepared arrays, and batches. Nothing here knows a task."""
