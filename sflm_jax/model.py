@@ -14,25 +14,20 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax.runtime import devices
-from sflm_jax.options import parsing
-from sflm_jax.runtime import paths
-from sflm_jax import randomness
-from sflm_jax import sampling
-from sflm_jax.runtime import sharding
-from sflm_jax import storage
+from sflm_jax import randomness, sampling, storage
 from sflm_jax.data import SudokuCodec
 from sflm_jax.errors import UserError
 from sflm_jax.methods import Method
 from sflm_jax.methods.base import Moves
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
+from sflm_jax.options import parsing
 from sflm_jax.prompts import Prompt, Template, templates
 from sflm_jax.recipes import spelled_out
-from sflm_jax.samples import SampleOptions, Samples
+from sflm_jax.runtime import devices, paths, platforms, sharding
 from sflm_jax.runtime.sharding import MeshSettings
+from sflm_jax.samples import SampleOptions, Samples
 
-_CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**12, 2**15  # In a default batch, for each device.
 Rows = Sequence[Template] | np.ndarray  # Templates, or bare ids [batch, length] with FREE.
 
 
@@ -47,7 +42,9 @@ class LanguageModel:
             share = 4 * stored.spec.network.size() / devices.memory()
             mesh = sharding.make_mesh(mesh or MeshSettings(), share)
         self.mesh = mesh
-        params, self.learned = sharding.put_weights((stored.params, stored.learned), self.mesh)
+        params, self.learned = sharding.put_weights(
+            (stored.params, stored.learned), self.mesh, stored.spec.network.splits
+        )
         self.net = Net.bind(stored.spec.network, params)
         saved = stored.settings.get("sample", {})
         self.sampler = {key: saved[key] for key in Moves._fields if saved.get(key)}
@@ -173,7 +170,7 @@ class LanguageModel:
         Sizes are rounded up a little, so that few different ones are ever compiled.
         """
         shards = sharding.batch_shards(self.mesh)
-        positions = _ACCELERATOR_POSITIONS if devices.on_accelerator() else _CPU_POSITIONS
+        positions = platforms.current().sampling_positions
         limit = max(most // shards if most else positions // length, 1)
         each = max(math.ceil(count / shards), 1)
         even = math.ceil(each / math.ceil(each / limit))

@@ -18,8 +18,14 @@ def seeded_keys(seed: Int[ArrayLike, ""], indices: Int[Array, " b"]) -> Keys:
     return example_keys(jax.random.key(seed), indices)
 
 
-def fold(keys: Keys, number: Int[ArrayLike, ""]) -> Keys:
-    return jax.vmap(jax.random.fold_in, (0, None))(keys, number)
+def key_at(keys: Keys, index: Int[ArrayLike, ""]) -> Keys:
+    """The key that `position_keys` and `split` give at `index`, without making the others."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, index)
+
+
+def fold(keys: Keys, stream: Int[ArrayLike, ""]) -> Keys:
+    """Keys for a numbered purpose, independent of those from `split` and `position_keys`."""
+    return key_at(key_at(keys, jnp.uint32(2**32 - 1)), stream)  # No sequence is that long.
 
 
 def split(keys: Keys, count: int = 2) -> Key[Array, "count b"]:
@@ -46,7 +52,7 @@ def quick_bits(keys: Keys, stream: Int[Array, ""], rows: int, columns: int) -> A
     It fuses into its consumer, where JAX's own generator would take a tenth of a CPU step.
     """
     bits = jnp.arange(rows * columns, dtype=jnp.uint32).reshape(rows, columns)
-    for word in jax.random.key_data(fold(keys, stream)).T[:2]:
+    for word in jax.random.key_data(key_at(keys, stream)).T[:2]:
         bits ^= word[:, None, None]
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
         bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)

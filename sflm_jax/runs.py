@@ -10,10 +10,6 @@ from etils import epath
 from jaxtyping import Int
 
 from sflm_jax import data
-from sflm_jax.runtime import devices
-from sflm_jax.runtime import hosts
-from sflm_jax.options import parsing
-from sflm_jax.runtime import paths
 from sflm_jax.config import Config
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import Evaluator, needs_data
@@ -22,6 +18,8 @@ from sflm_jax.evaluation.tasks import summary
 from sflm_jax.evaluation.validation import example_losses, spread
 from sflm_jax.jobs import Job, Overrides
 from sflm_jax.model import LanguageModel
+from sflm_jax.options import parsing
+from sflm_jax.runtime import devices, hosts, paths, platforms
 from sflm_jax.samples import Samples
 from sflm_jax.storage import exports
 from sflm_jax.tokens import FREE
@@ -83,7 +81,7 @@ def train(
         say(
             f"{'Resuming' if checkpoint else 'Training'} {settings.method_name} in {workdir} from "
             f"step {run.done}: {run.spec.network.size():,} parameters, "
-            f"{len(prepared.train):,} examples, {run.plan.mesh.size} x {devices.platform()}."
+            f"{len(prepared.train):,} examples, {run.plan.mesh.size} x {platforms.current().name}."
         )
         for scored in run.evaluator.scored:
             if not scored.examples:

@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sflm_jax.runtime import devices
-from sflm_jax import randomness
-from sflm_jax import schedules
-from sflm_jax import vocab
+from sflm_jax import randomness, schedules, vocab
 from sflm_jax.methods.base import Method, Moves, Noisy, Step, Tokens
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys
+from sflm_jax.runtime import devices
 from sflm_jax.tokens import FREE
 
 
@@ -56,7 +54,7 @@ def integrate(
 
     def at(call: Int[Array, ""] | int) -> Step:
         alpha, next_alpha = jnp.full(batch, alphas[call]), jnp.full(batch, alphas[call + 1])
-        keys = randomness.fold(step_keys, call)
+        keys = randomness.key_at(step_keys, call)
         return Step(template, keys, decoding, alpha, next_alpha, calls, moves or Moves())
 
     def known(noisy: Noisy) -> Tokens:

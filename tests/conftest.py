@@ -22,9 +22,9 @@ if _OWN_CACHE:
 @pytest.fixture(params=["cpu", "gpu"])
 def platform(request):
     """Each platform has its own forms of some work, and any machine can run both."""
-    from sflm_jax.runtime import devices
+    from sflm_jax.runtime import platforms
 
-    with devices.targeting(request.param):
+    with platforms.targeting(request.param):
         yield
 
 

@@ -1,5 +1,6 @@
 """Lowers OpenWebText's train step and sampler for GPUs and TPUs. Run by test_platforms.py."""
 
+import dataclasses
 import math
 import re
 from unittest import mock
@@ -8,14 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo
 
-from sflm_jax import config
-from sflm_jax import data
-from sflm_jax.runtime import devices
-from sflm_jax import sampling
-from sflm_jax import vocab
+from sflm_jax import config, data, sampling, vocab
 from sflm_jax.nets import Net
+from sflm_jax.runtime import devices, platforms
 from sflm_jax.training.plan import candidates
-from sflm_jax.vocab import tiles
 
 settings = config.resolve(config.read_config("owt"), {"mesh.fsdp": 2, "mesh.tensor": 2})
 spec = settings.spec(data.make_codec(settings.data))
@@ -49,7 +46,7 @@ for platform, target, kernel in [
     ("tpu", "tpu", "tpu_custom_call"),
 ]:
     with (
-        devices.targeting(platform),
+        platforms.targeting(platform),
         mock.patch.object(fused_attention_stablehlo, "check_cudnn_version", return_value=91000),
     ):
         for text in lower(target):
@@ -59,5 +56,6 @@ for platform, target, kernel in [
             print("lowered for", platform)
 
 # The check on the logits must be one that fails without tiling.
-with devices.targeting("tpu"), mock.patch.object(tiles, "default_tile_size", return_value=2**40):
+untiled = dataclasses.replace(platforms.TPU, tile_size=2**40)
+with platforms.targeting("tpu"), mock.patch.dict(platforms.PLATFORMS, tpu=untiled):
     assert all(most_logits(text) > 2 * LIMIT for text in lower("tpu"))

@@ -8,13 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from sflm_jax import config
-from sflm_jax import data
-from sflm_jax.runtime import devices
-from sflm_jax import sampling
-from sflm_jax.runtime import sharding
-from sflm_jax import vocab
+from sflm_jax import config, data, sampling, vocab
 from sflm_jax.nets import Net
+from sflm_jax.runtime import devices, platforms, sharding
 from sflm_jax.tokens import FREE
 from sflm_jax.training.plan import Plan
 from sflm_jax.training.step import Trainer
@@ -55,7 +51,7 @@ def step_and_sample(plan, params):
         return metrics.loss, state.params, sample
 
     batch = sharding.put_batch((TOKENS, MASK, np.where(MASK, FREE, TOKENS)), plan.mesh)
-    params = sharding.put_weights(params, plan.mesh)
+    params = sharding.put_weights(params, plan.mesh, trainer.network.splits)
     with devices.computing(plan.mesh, trainer.network.settings.dtype):
         return jax.device_get(jax.jit(both)(params, *batch))
 
@@ -73,7 +69,7 @@ def compare(method, backbone):
 
 def check_sums(backbone):
     """Without a tensor axis, all that devices sum is gradients and metrics."""
-    with devices.targeting("gpu"), tempfile.TemporaryDirectory() as folder:
+    with platforms.targeting("gpu"), tempfile.TemporaryDirectory() as folder:
         lowered = make_plan("sflm", backbone, 4, "bfloat16", fsdp=2).trace_step().lower()
         # A CPU's later passes widen every sum, so look at the program just after it is split.
         lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"})

@@ -5,14 +5,13 @@ import numpy as np
 import optax
 import pytest
 
-from sflm_jax import config
-from sflm_jax import data
+from sflm_jax import config, data
 from sflm_jax.options import parsing
 from sflm_jax.training.optimizer import OptimizerSettings, make_optimizer
 from sflm_jax.training.step import Trainer
 
 MATRICES = {f"blocks.{name}.kernel" for name in ("qkv", "attention_out", "mlp_in", "mlp_out")}
-MUON = make_optimizer(OptimizerSettings(name="muon", learning_rate=0.01, warmup_steps=0), 100)
+MUON = OptimizerSettings(name="muon", learning_rate=0.01, warmup_steps=0)
 
 
 def small(**overrides):
@@ -23,12 +22,10 @@ def small(**overrides):
 
 @pytest.mark.parametrize("backbone", ["dit", "sarch"])
 def test_muon_orthogonalises_each_layers_matrices_and_leaves_the_rest_to_adam(backbone):
-    shapes, rng = (
-        small(**{"model.backbone": backbone}).network.param_shapes(),
-        np.random.default_rng(0),
-    )
+    network, rng = small(**{"model.backbone": backbone}).network, np.random.default_rng(0)
+    shapes, muon = network.param_shapes(), make_optimizer(MUON, network, 100)
     grads = jax.tree.map(lambda x: np.float32(rng.normal(size=x.shape)), shapes)
-    updates = jax.jit(lambda g: MUON.update(g, MUON.init(g), g)[0])(grads)
+    updates = jax.jit(lambda g: muon.update(g, muon.init(g), g)[0])(grads)
     grads, updates = parsing.flatten(grads), parsing.flatten(updates)
     assert updates.keys() > MATRICES
     for name, update in updates.items():
@@ -56,7 +53,9 @@ def test_muon_alone_learns_to_copy():
     trainer = Trainer(
         method=spec.method,
         network=spec.network,
-        optimizer=optax.chain(MUON, optax.masked(optax.set_to_zero(), frozen)),
+        optimizer=optax.chain(
+            make_optimizer(MUON, spec.network, 100), optax.masked(optax.set_to_zero(), frozen)
+        ),
         ema_decay=0,
         batch_size=32,
     )

@@ -11,12 +11,9 @@ import numpy as np
 import pytest
 from support import finish, start
 
-from sflm_jax import UserError
-from sflm_jax import config
-from sflm_jax import data
-from sflm_jax.runtime import devices
-from sflm_jax.runtime import sharding
+from sflm_jax import UserError, config, data
 from sflm_jax.nets import Wiring, attention, kernels
+from sflm_jax.runtime import platforms, sharding
 from sflm_jax.training import plan
 
 GIB = 2**30
@@ -88,7 +85,7 @@ def test_cudnn_equals_jaxs_attention_in_value_and_gradient(causal):
 
 
 def test_less_memory_gives_smaller_micro_batches_and_then_remat():
-    with devices.targeting("gpu"):
+    with platforms.targeting("gpu"):
         plans = [next(plan.candidates(*owt(), int(size * GIB))) for size in (60, 16, 5.6)]
     assert [(p.micro_batch_size, p.trainer.network.remat) for p in plans] == [
         (64, False),
@@ -99,7 +96,7 @@ def test_less_memory_gives_smaller_micro_batches_and_then_remat():
 
 
 def test_the_memory_estimate_is_near_what_an_h100s_compiler_allots():
-    with devices.targeting("gpu"):
+    with platforms.targeting("gpu"):
         unrolled = next(plan.candidates(*owt(**{"train.batch_size": 32}), 60 * GIB))
         estimate = unrolled.state_bytes() + unrolled.activation_bytes()
     assert unrolled.trainer.network.unroll and 19.8e9 <= estimate < 1.1 * 19.8e9

@@ -88,7 +88,7 @@ def test_one_optimiser_step_with_ema_and_renormalisation():
     trainer = Trainer(
         method=lm.method,
         network=lm.net.network,
-        optimizer=make_optimizer(settings, 1000),
+        optimizer=make_optimizer(settings, lm.net.network, 1000),
         ema_decay=settings.ema_decay,
         batch_size=4,
     )

@@ -249,7 +249,7 @@ def test_a_masked_model_of_text_fits_pairs_and_keeps_its_mask_row(tmp_path, monk
 @pytest.mark.usefixtures("platform")
 def test_a_non_finite_step_changes_nothing_but_the_count():
     lm, theirs = reference("sflm_dit")
-    optimizer = make_optimizer(OptimizerSettings(warmup_steps=0), 10)
+    optimizer = make_optimizer(OptimizerSettings(warmup_steps=0), lm.net.network, 10)
     trainer = Trainer(
         method=lm.method, network=lm.net.network, optimizer=optimizer, ema_decay=0.9, batch_size=4
     )

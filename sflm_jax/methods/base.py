@@ -161,7 +161,7 @@ class Method:
     def guess(self, net: Net, noisy: Noisy, step: Step) -> tuple[Tokens, Float[Array, "b l"]]:
         """For trajectories: the likeliest token at each free position, and its probability."""
         hidden = self.denoise(net, noisy, step.alpha)
-        return vocab.map_logits(vocab.favourite, net.head, hidden, step.free)
+        return vocab.map_logits(vocab.argmax_with_prob, net.head, hidden, step.free)
 
     def draw(self, net: Net, hidden: Vectors, active: Mask, keys: Keys, step: Step) -> Tokens:
         """A token from the model's prediction at each active position."""

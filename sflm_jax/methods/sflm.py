@@ -9,9 +9,9 @@ from jaxtyping import Array
 
 from sflm_jax import randomness, schedules, sphere, vocab
 from sflm_jax.errors import UserError
-from sflm_jax.options.ranges import BelowOne, NonNegative, Positive, PositiveShare, Share
 from sflm_jax.methods.base import Alpha, Mask, Method, Moves, Step, Tokens, Vectors, noise_level
 from sflm_jax.nets import Net, Network, Wiring
+from sflm_jax.options.ranges import BelowOne, NonNegative, Positive, PositiveShare, Share
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
 
@@ -80,7 +80,7 @@ class SFLM(Method):
             return noisy
         # A first pass, as the sampler would make it: no gradient and no dropout.
         net, first = jax.lax.stop_gradient((dataclasses.replace(net, dropout_keys=None), noisy))
-        used = randomness.uniform(randomness.fold(keys, _CARRY), 1) < self.self_conditioning
+        used = randomness.uniform(randomness.key_at(keys, _CARRY), 1) < self.self_conditioning
         hidden = self.denoise(net, first, alpha)
         table = sphere.normalize(net.table).astype(net.head.kernel.dtype)
         carry = vocab.map_logits(
@@ -117,7 +117,7 @@ class SFLM(Method):
             return (
                 vocab.velocity(decoding, table, logits, *rows),
                 vocab.posterior_mean(table, logits) if self.self_conditioning else None,
-                vocab.favourite(logits) if judging else None,
+                vocab.argmax_with_prob(logits) if judging else None,
             )
 
         hidden = self.denoise(net, noisy, step.alpha)
@@ -157,7 +157,7 @@ def _advance(net: Net, z: Vectors, v: Vectors, step: Step) -> Vectors:
         return euler(step.next_alpha)
     signal = jnp.sin(step.next_alpha * jnp.pi / 2)
     kept = jnp.sqrt(1 - share + share * signal**2)
-    fresh = _noise(net, randomness.fold(step.keys, _FRESH), step.template)
+    fresh = _noise(net, randomness.key_at(step.keys, _FRESH), step.template)
     return sphere.slerp(fresh, euler(level(signal / kept)), level(kept))
 
 

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sflm_jax.runtime import devices
 from sflm_jax import randomness
-from sflm_jax.runtime import sharding
 from sflm_jax.nets.attention import Cache
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
-from sflm_jax.vocab.tiles import matmul, stored
+from sflm_jax.runtime import platforms, sharding
+from sflm_jax.vocab.tiles import fusion_barrier, matmul
 
 Hidden = Float[Array, "b l d"]
 Initializer = Callable[..., Array]
@@ -49,8 +48,8 @@ def _product_gradients(saved: tuple[Array, Array], d_out: Array) -> tuple[Array,
     d_x = d_out @ kernel.astype(x.dtype).T
     # XLA's fast CPU product cannot take a transposed left side, so copy the narrower one.
     if len(kernel) <= kernel.shape[1]:
-        return d_x, matmul(stored(narrow.T), wide, kernel.dtype)
-    return d_x, stored(matmul(stored(wide.T), narrow, kernel.dtype)).T
+        return d_x, matmul(fusion_barrier(narrow.T), wide, kernel.dtype)
+    return d_x, fusion_barrier(matmul(fusion_barrier(wide.T), narrow, kernel.dtype)).T
 
 
 _product.defvjp(lambda x, kernel: (x @ kernel.astype(x.dtype), (x, kernel)), _product_gradients)
@@ -80,7 +79,7 @@ def linear(
         jnp.float32 if widened else dtype,
         kernel_init=init or default,
         bias_init=nn.initializers.zeros if init else default,
-        dot_general=product if widened or not devices.on_accelerator() else None,
+        dot_general=product if widened or platforms.current().copy_transposes else None,
         name=name,
     )(x).astype(dtype)
 

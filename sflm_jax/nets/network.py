@@ -2,23 +2,43 @@
 
 import functools
 import math
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from sflm_jax.errors import UserError
 from sflm_jax.nets.attention import Cache
 from sflm_jax.nets.layers import Block, Context, Hidden, NoiseEmbedding, fan_in_uniform, linear
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
+from sflm_jax.runtime.sharding import WEIGHTS, Splits, is_named
 from sflm_jax.schedules import Table
 from sflm_jax.tokens import Vocabulary
 from sflm_jax.vocab import IMPOSSIBLE, Head
 
 Params = dict[str, Any]
+
+# For the weights made here, and for layers that are named as the transformer's are.
+_USUAL_SPLITS: Splits = {
+    "qkv.kernel": ("fsdp", "tensor"),
+    "mlp_in.kernel": ("fsdp", "tensor"),
+    "attention_out.kernel": ("tensor", "fsdp"),
+    "mlp_out.kernel": ("tensor", "fsdp"),
+    "modulation.kernel": (None, "fsdp"),
+    "head_kernel": (WEIGHTS, None),
+    "positions": (None, WEIGHTS),
+    "table": (None, WEIGHTS),
+    "noise.up.kernel": (),
+    "noise.down.kernel": (),
+    "carry.kernel": (),
+}
+_NOT_FOR_MUON = ("modulation.kernel", "noise.up.kernel", "noise.down.kernel", "carry.kernel")
 
 
 def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
@@ -36,6 +56,10 @@ class Network(nn.Module):
     length: int
     remat: bool = False  # Recomputes each block in the backward pass, to save memory.
     unroll: bool = False  # Compiles each block apart, so that no loop copies its activations.
+
+    # Both name a weight by the end of its dotted path, such as "mlp_in.kernel".
+    split_axes: ClassVar[Splits] = {}  # A matrix that is left out is split where it divides best.
+    muon_weights: ClassVar[tuple[str, ...] | None] = None  # None: the dense layers' kernels.
 
     def transform(
         self, h: Hidden, cache: Cache | None, context: Context
@@ -103,6 +127,48 @@ class Network(nn.Module):
     def size(self) -> int:
         return sum(x.size for x in jax.tree.leaves(self.param_shapes()))
 
+    @property
+    def splits(self) -> Splits:
+        """How each weight is split over the mesh, by its full name."""
+        shapes = self._layer_shapes()
+        splits: dict[str, Any] = {name: None for name in shapes if len(shapes[name]) > 1}
+        for ending, axes in _USUAL_SPLITS.items():
+            splits |= {name: axes for name in splits if is_named(name, ending)}
+        for ending, axes in self.split_axes.items():
+            splits |= dict.fromkeys(self._matrices("split_axes", ending), axes)
+        return splits
+
+    @property
+    def muon_matrices(self) -> frozenset[str]:
+        """The full names of the weights that Muon takes. Their last two axes are the matrix."""
+        if self.muon_weights is not None:
+            return frozenset(
+                n for x in self.muon_weights for n in self._matrices("muon_weights", x)
+            )
+        return frozenset(
+            name
+            for name, shape in self._layer_shapes().items()
+            if is_named(name, "kernel")
+            and len(shape) == 2
+            and not any(is_named(name, ending) for ending in _NOT_FOR_MUON)
+        )
+
+    @nn.nowrap
+    def _layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each weight's shape, without the axis on which `run_blocks` stacks the layers."""
+        weights = flatten_dict(self.param_shapes(), sep=".")
+        return {name: x.shape[name.startswith("blocks.") :] for name, x in weights.items()}
+
+    @nn.nowrap
+    def _matrices(self, declaration: str, ending: str) -> list[str]:
+        names = [name for name, shape in self._layer_shapes().items() if len(shape) > 1]
+        if found := [name for name in names if is_named(name, ending)]:
+            return found
+        raise UserError(
+            f"{type(self).__name__}.{declaration} names {ending!r}, which is not one of its "
+            f"matrices: {', '.join(names)}."
+        )
+
 
 @functools.cache
 def _param_shapes(network: Network) -> Params:
@@ -119,6 +185,8 @@ class Net:
     head: Head
     dropout_keys: Keys | None
     schedule_table: Table | None = None  # The adaptive schedule that a loss's alphas came from.
+    # Called whenever a pass of the network is traced, so that a sampler can count its passes.
+    on_call: Callable[[], None] | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def bind(cls, network: Network, params: Params, dropout_keys: Keys | None = None) -> Self:
@@ -133,7 +201,12 @@ class Net:
         return self.network.vocabulary
 
     def __call__(self, inputs: Hidden, level: Float[Array, " b"] | None) -> Hidden:
-        return self.network.apply({"params": self.params}, inputs, level, self.dropout_keys)[0]
+        return self._apply(inputs, level, self.dropout_keys)[0]
+
+    def _apply(self, *inputs: Any) -> Any:
+        if self.on_call:
+            self.on_call()
+        return self.network.apply({"params": self.params}, *inputs)
 
     def empty_cache(self, batch_size: int, length: int) -> Cache:
         s = self.network.settings
@@ -142,6 +215,5 @@ class Net:
 
     def extend(self, inputs: Hidden, cache: Cache) -> tuple[Hidden, Cache]:
         """Runs a causal network on the positions that follow those in the cache."""
-        result: Any = self.network.apply({"params": self.params}, inputs, None, None, cache)
-        hidden, filled = result
+        hidden, filled = self._apply(inputs, None, None, cache)
         return hidden, filled._replace(position=cache.position + inputs.shape[1])

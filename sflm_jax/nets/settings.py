@@ -5,9 +5,9 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from sflm_jax.runtime import devices
 from sflm_jax.errors import UserError
 from sflm_jax.options.ranges import BelowOne, Positive
+from sflm_jax.runtime import platforms
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -32,7 +32,7 @@ class ModelSettings:
 
     @property
     def dtype(self) -> jnp.dtype:
-        automatic = "bfloat16" if devices.on_accelerator() else "float32"
+        automatic = platforms.current().dtype
         return jnp.dtype(automatic if self.precision == "auto" else self.precision)
 
 

@@ -1,9 +1,7 @@
-"""What the code runs on: the platform, its memory, and the other hosts."""
+"""What the code runs on: the devices, their memory, and the other hosts."""
 
 import contextlib
-import contextvars
 import functools
-import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -12,40 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from sflm_jax.runtime import platforms
 from sflm_jax.runtime.paths import PathLike, cache_root
 
-_target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
-
-# On a GPU, cuBLAS multiplies faster than XLA's own Triton kernels, and some of those fail to
-# compile. Only an outermost function can take the option, and a TPU's compiler is spared it.
-_OPTIONS = None if importlib.util.find_spec("libtpu") else {"xla_gpu_enable_triton_gemm": False}
-jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
-
-
-def platform() -> str:
-    """Which of cpu, gpu and tpu to choose dtypes, tile sizes and kernels for."""
-    return _target.get() or jax.default_backend()
-
-
-@contextlib.contextmanager
-def targeting(name: str) -> Iterator[None]:
-    """Makes those choices for another platform, to plan or lower for it without having it."""
-    token = _target.set(name)
-    jax.clear_caches()  # JAX's traces do not know of this setting.
-    try:
-        yield
-    finally:
-        _target.reset(token)
-        jax.clear_caches()
-
-
-def on_accelerator() -> bool:
-    return platform() != "cpu"
+jit = functools.partial(jax.jit, compiler_options=platforms.COMPILER_OPTIONS)
 
 
 def memory() -> int:
     """The bytes that one device can use."""
-    if on_accelerator() and (stats := jax.local_devices()[0].memory_stats()):
+    if stats := jax.local_devices()[0].memory_stats():  # A CPU has none.
         return stats["bytes_limit"]
     # Half, since the host's share (data, checkpoints on their way out) is in the same memory.
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

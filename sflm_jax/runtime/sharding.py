@@ -6,7 +6,8 @@ gathered one layer at a time. Attention heads and MLP channels are split over `t
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,18 +25,13 @@ AXES = ("data", "fsdp", "tensor")
 EXAMPLES = ("data", "fsdp")
 BATCH = P(EXAMPLES)
 
-_WIDTH = ("fsdp", "tensor")
-# The first rule whose name is in an array's path gives its last axes. The rest is replicated.
-_RULES: dict[str, tuple[Any, ...]] = {
-    "qkv.kernel": ("fsdp", "tensor"),
-    "mlp_in.kernel": ("fsdp", "tensor"),
-    "attention_out.kernel": ("tensor", "fsdp"),
-    "mlp_out.kernel": ("tensor", "fsdp"),
-    "modulation.kernel": (None, "fsdp"),
-    "head_kernel": (_WIDTH, None),
-    "positions": (None, _WIDTH),
-    "table": (None, _WIDTH),
-}
+WEIGHTS = ("fsdp", "tensor")
+
+Splits = Mapping[str, tuple[Any, ...] | None]
+"""From the end of a weight's dotted name to the mesh axes that split its last axes.
+
+An empty tuple replicates the weight. None splits whichever of its axes divides best.
+"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,8 +71,13 @@ def batch_shards(mesh: Mesh | jax.sharding.AbstractMesh) -> int:
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
-def weight_shardings(tree: PyTree, mesh: Mesh) -> PyTree:
-    """For weights, or any tree that holds copies of them. An axis that does not divide is left."""
+def is_named(name: str, ending: str) -> bool:
+    """Whether a dotted name ends with these whole parts."""
+    return f".{name}".endswith(f".{ending}")
+
+
+def weight_shardings(tree: PyTree, mesh: Mesh, splits: Splits) -> PyTree:
+    """For weights, or any tree that holds copies of them. An axis that does not divide is whole."""
 
     def fitting(axes: Any, size: int) -> Any:
         names = [axes] if isinstance(axes, str) else list(axes or ())
@@ -86,17 +87,25 @@ def weight_shardings(tree: PyTree, mesh: Mesh) -> PyTree:
 
     def place(path: Any, array: Any) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        rule = next((rule for key, rule in _RULES.items() if name.endswith(key)), ())
-        if len(array.shape) < 2 or not rule:
+        shape, ending = (
+            array.shape,
+            max(filter(partial(is_named, name), splits), key=len, default=""),
+        )
+        rule = None if "method" in name.split(".") else splits.get(ending, ())
+        if len(shape) < 2 or rule == ():
             return NamedSharding(mesh, P())
-        rule = (None,) * (len(array.shape) - 2) + rule
-        return NamedSharding(mesh, P(*map(fitting, rule, array.shape)))
+        if rule is None:
+            devices = math.prod(mesh.shape[axis] for axis in WEIGHTS)
+            best = max(range(len(shape)), key=lambda i: (math.gcd(shape[i], devices), shape[i]))
+            rule = (WEIGHTS,) + (None,) * (len(shape) - best - 1)
+        rule = (None,) * (len(shape) - len(rule)) + rule
+        return NamedSharding(mesh, P(*map(fitting, rule, shape)))
 
     return jax.tree.map_with_path(place, tree)
 
 
-def put_weights(tree: PyTree, mesh: Mesh) -> PyTree:
-    return jax.tree.map(_put, tree, weight_shardings(tree, mesh))
+def put_weights(tree: PyTree, mesh: Mesh, splits: Splits | None = None) -> PyTree:
+    return jax.tree.map(_put, tree, weight_shardings(tree, mesh, splits or {}))
 
 
 def put_batch(tree: PyTree, mesh: Mesh) -> PyTree:

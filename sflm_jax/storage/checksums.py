@@ -8,8 +8,8 @@ import xxhash
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from sflm_jax.runtime import devices
 from sflm_jax.inputs.shards import digest
+from sflm_jax.runtime import platforms
 
 
 def checksum(tree: PyTree) -> str:
@@ -19,7 +19,11 @@ def checksum(tree: PyTree) -> str:
     """
     arrays = jax.tree.leaves(tree)
     on_devices = all(isinstance(getattr(x, "sharding", None), NamedSharding) for x in arrays)
-    if arrays and on_devices and (devices.on_accelerator() or jax.process_count() > 1):
+    if (
+        arrays
+        and on_devices
+        and (platforms.current().checksums_on_device or jax.process_count() > 1)
+    ):
         replicated = NamedSharding(arrays[0].sharding.mesh, PartitionSpec())
         sums = jax.device_get(jax.jit(_sums, out_shardings=replicated)(arrays))
     else:

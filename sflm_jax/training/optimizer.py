@@ -1,6 +1,7 @@
 """The optimiser and its learning rate. The defaults are the paper's."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from sflm_jax.nets import Network, Params
 from sflm_jax.options.ranges import BelowOne, NonNegative, NonNegativeFloat, PositiveFloat, Share
-from sflm_jax.nets import Params
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ def updates_made(state: optax.OptState) -> int:
 
 
 def make_optimizer(
-    settings: OptimizerSettings, steps: int, rewarm: Rewarm | None = None
+    settings: OptimizerSettings, network: Network, steps: int, rewarm: Rewarm | None = None
 ) -> optax.GradientTransformation:
     rate, decay = learning_rate(settings, steps, rewarm), settings.weight_decay
     if settings.name == "adamw":
@@ -77,16 +78,15 @@ def make_optimizer(
             adam_b1=settings.beta1,
             adam_b2=settings.beta2,
             adam_weight_decay=decay,
-            muon_weight_dimension_numbers=_block_matrices,
+            muon_weight_dimension_numbers=functools.partial(_matrix_axes, network.muon_matrices),
             consistent_rms=0.2,  # Steps as large as AdamW's, so one learning rate serves both.
         )
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), update)
 
 
-def _block_matrices(params: Params) -> Params:
-    def axes(path: Any, _: Array) -> optax.contrib.MuonDimensionNumbers | None:
-        names = [key.key for key in path]
-        chosen = names[0] == "blocks" and names[-1] == "kernel" and names[1] != "modulation"
-        return optax.contrib.MuonDimensionNumbers(1, 2) if chosen else None
+def _matrix_axes(names: frozenset[str], params: Params) -> Params:
+    def axes(path: Any, x: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        chosen = jax.tree_util.keystr(path, simple=True, separator=".") in names
+        return optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1) if chosen else None
 
     return jax.tree.map_with_path(axes, params)

@@ -8,22 +8,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sflm_jax.runtime import devices
-from sflm_jax.runtime import sharding
 from sflm_jax.errors import UserError
 from sflm_jax.nets import Network
 from sflm_jax.nets.kernels import fused_kernel
+from sflm_jax.runtime import devices, platforms, sharding
 from sflm_jax.storage import ModelSpec
 from sflm_jax.training.optimizer import Rewarm, make_optimizer
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.step import Trainer, TrainState
-from sflm_jax.vocab.tiles import default_tile_size
 
 _STATE_BYTES = 20  # For each parameter: itself, its EMA, two moments and a gradient.
 _HEADROOM = 0.9
-# A CPU maps its scratch memory afresh for each step, so less of it is also faster.
-# With several devices this order of work can deadlock their collectives.
-_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,14 +38,16 @@ class Plan:
         return jax.tree.map(
             lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
             shapes,
-            sharding.weight_shardings(shapes, self.mesh),
+            sharding.weight_shardings(shapes, self.mesh, self.trainer.network.splits),
         )
 
     def initial_state(self, seed: int, params: Any = None) -> TrainState:
         """Made in its shards: no device ever holds the whole of it."""
         where = jax.tree.map(lambda x: x.sharding, self.abstract_state())
         make = jax.jit(self.trainer.initial_state, out_shardings=where)
-        return make(np.uint32(seed), sharding.put_weights(params, self.mesh))
+        return make(
+            np.uint32(seed), sharding.put_weights(params, self.mesh, self.trainer.network.splits)
+        )
 
     def trace_step(self) -> jax.stages.Traced:
         state, size = self.abstract_state(), self.trainer.batch_size
@@ -88,7 +85,7 @@ class Plan:
         blocks = 5 * kept + model.depth * (4 * model.width if network.remat else kept)
         if network.unroll:  # The compiler then keeps what a loop would recompute.
             blocks += model.depth * 10 * model.width
-        logits = 12 * min(default_tile_size(), positions * rows)
+        logits = 12 * min(platforms.current().tile_size, positions * rows)
         gathered_head = 12 * model.width * rows
         return int(positions * (blocks + 32 * model.width) + logits + gathered_head)
 
@@ -127,12 +124,12 @@ def candidates(
     remats = (False, True) if train.remat is None else (train.remat,)
     options = [(remat, size) for remat in remats for size in sizes]
     # With split weights, the loop is what gathers them a layer at a time.
-    unroll = devices.platform() == "gpu" and mesh.shape["fsdp"] == 1
+    unroll = platforms.current().unroll and mesh.shape["fsdp"] == 1
     for remat, size in options:
         trainer = Trainer(
             method=spec.method,
             network=network.clone(remat=remat, unroll=unroll and not remat),
-            optimizer=make_optimizer(settings.optimizer, train.steps, rewarm),
+            optimizer=make_optimizer(settings.optimizer, network, train.steps, rewarm),
             ema_decay=settings.optimizer.ema_decay,
             batch_size=train.batch_size,
             micro_batches=each // size,
@@ -148,9 +145,9 @@ def compile_step(
 ) -> tuple[Plan, jax.stages.Compiled]:
     """The first plan whose compiled step fits."""
     for plan in candidates(settings, spec, memory, rewarm):
-        one_cpu = plan.mesh.size == 1 and not devices.on_accelerator()
+        options = platforms.current().step_options if plan.mesh.size == 1 else None
         try:
-            step = plan.trace_step().lower().compile(_FRUGAL if one_cpu else None)
+            step = plan.trace_step().lower().compile(options)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # TPUs refuse while compiling.
                 raise

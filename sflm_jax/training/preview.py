@@ -8,9 +8,9 @@ from collections.abc import Callable
 import jax
 
 from sflm_jax import data
-from sflm_jax.runtime import devices
-from sflm_jax.options import parsing
 from sflm_jax.errors import UserError
+from sflm_jax.options import parsing
+from sflm_jax.runtime import platforms
 from sflm_jax.training.plan import Plan, candidates, step_flops
 from sflm_jax.training.settings import Settings
 
@@ -30,7 +30,7 @@ def preview(
     jax.config.update("jax_num_cpu_devices", count)
     settings = read_settings()  # It may start JAX.
     spec = settings.spec(data.make_codec(settings.data))
-    with devices.targeting(platform):
+    with platforms.targeting(platform):
         plan = next(candidates(settings, spec, int(gibibytes * 2**30)))
         state, activations = plan.state_bytes() / 2**30, plan.activation_bytes() / 2**30
     network, train = plan.trainer.network, settings.train

@@ -9,12 +9,10 @@ import optax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sflm_jax.runtime import devices
-from sflm_jax import randomness
-from sflm_jax import schedules
-from sflm_jax.runtime import sharding
+from sflm_jax import randomness, schedules
 from sflm_jax.methods.base import Mask, Method, Tokens
 from sflm_jax.nets import Net, Network, Params
+from sflm_jax.runtime import platforms, sharding
 
 _INIT, _TRAIN = 0, 1  # Streams of the seed.
 
@@ -83,10 +81,10 @@ class Trainer:
             return self.apply(state, grads)
 
         applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-        if devices.on_accelerator():  # With a branch, the host would wait for the gradients.
-            updated = optax.tree.where(applied, update(state), state)
-        else:
+        if platforms.current().skip_by_branch:
             updated = jax.lax.cond(applied, update, lambda state: state, state)
+        else:
+            updated = optax.tree.where(applied, update(state), state)
         metrics = StepMetrics(loss, grad_norm, applied, stop.any())
         return dataclasses.replace(updated, step=state.step + 1), metrics
 

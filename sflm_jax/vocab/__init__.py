@@ -1,6 +1,6 @@
 """All that is as wide as the vocabulary, in bounded memory."""
 
-from sflm_jax.vocab.decoding import Decoding, argmax, draw, favourite, pick
+from sflm_jax.vocab.decoding import Decoding, argmax, argmax_with_prob, draw, pick
 from sflm_jax.vocab.embeddings import mean_embedding, posterior_mean, project_noise, velocity
 from sflm_jax.vocab.tiles import IMPOSSIBLE, Head, Loss, cross_entropy, map_logits, sum_losses
 
@@ -10,9 +10,9 @@ __all__ = [
     "Head",
     "Loss",
     "argmax",
+    "argmax_with_prob",
     "cross_entropy",
     "draw",
-    "favourite",
     "map_logits",
     "mean_embedding",
     "pick",

@@ -12,7 +12,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from sflm_jax import randomness
-from sflm_jax.vocab.tiles import IMPOSSIBLE, block_size, stored
+from sflm_jax.vocab.tiles import IMPOSSIBLE, block_size, fusion_barrier
 
 Logits = Float[Array, "n v"]
 Velocity = Literal["exact", "stochastic"]
@@ -53,7 +53,7 @@ def argmax(logits: Logits) -> Int[Array, " n"]:
     return _top_k(logits, 1)[1][:, 0]
 
 
-def favourite(logits: Logits) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+def argmax_with_prob(logits: Logits) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
     """The likeliest id in each row, and its probability."""
     peak, ids = _top_k(logits, 1)
     return ids[:, 0], 1 / jnp.exp(logits - peak).sum(-1)
@@ -79,8 +79,8 @@ def draw(logits: Logits, keys: Key[Array, " n"], scale: float = 1.0) -> Int[Arra
         noise = randomness.each(functools.partial(jax.random.gumbel, mode="high"), keys, (ids,))
         return jnp.argmax(scale * (logits - logits.max(-1, keepdims=True)) + noise, -1)
     blocks, (block_keys, id_keys) = _blocks(logits), randomness.split(keys)
-    peaks = stored(jnp.maximum(blocks.max(-1, keepdims=True), IMPOSSIBLE))
-    mass = stored(jnp.exp(scale * (blocks - peaks))).sum(-1)
+    peaks = fusion_barrier(jnp.maximum(blocks.max(-1, keepdims=True), IMPOSSIBLE))
+    mass = fusion_barrier(jnp.exp(scale * (blocks - peaks))).sum(-1)
     # It changes no bit, but ends XLA's CPU fusion, which would redo the sum for each later use.
     mass = jax.lax.reduce_precision(mass, exponent_bits=8, mantissa_bits=23)
     block = draw(scale * (peaks[..., 0] - peaks.max(1)) + jnp.log(mass), block_keys)

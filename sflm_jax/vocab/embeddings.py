@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from sflm_jax.runtime import devices
-from sflm_jax import randomness
-from sflm_jax import sphere
+from sflm_jax import randomness, sphere
+from sflm_jax.runtime import platforms
 from sflm_jax.vocab.decoding import Decoding, Logits, pick
-from sflm_jax.vocab.tiles import matmul, stored
+from sflm_jax.vocab.tiles import fusion_barrier, matmul
 
 Embeddings = Float[Array, "v d"]
-_CPU_CHUNK = 1024
 
 
 def velocity(
@@ -32,7 +30,9 @@ def velocity(
         rows = table[ids]
         weights = jax.nn.softmax(logits) * sphere.stretch(jnp.sum(z[:, None] * rows, -1))
         return sphere.tangent(z, jnp.sum(weights[..., None] * rows, 1))
-    mean = _expectation(logits, table, lambda rows: sphere.stretch(stored(matmul(z, rows.T))))
+    mean = _expectation(
+        logits, table, lambda rows: sphere.stretch(fusion_barrier(matmul(z, rows.T)))
+    )
     return sphere.tangent(z, mean)
 
 
@@ -70,10 +70,11 @@ def _expectation(
     logits: Logits, table: Embeddings, factor: Callable[[Embeddings], Array | float]
 ) -> Float[Array, "n d"]:
     """sum_v softmax(logits)_v factor(e_v) e_v. A CPU takes as many ids at a time as stay cached."""
-    if devices.on_accelerator():  # As many rows as logits, a size that its products like.
+    most = platforms.current().table_chunk
+    if most is None:  # As many rows as logits, a size that its products like.
         table = jnp.pad(table, [(0, logits.shape[1] - len(table)), (0, 0)])
     ids = len(table)
-    size = ids if devices.on_accelerator() else min(ids, _CPU_CHUNK)
+    size = min(ids, most or ids)
     peak = logits.max(-1, keepdims=True)
 
     def add(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -81,8 +82,10 @@ def _expectation(
         rows = jax.lax.dynamic_slice_in_dim(table, start, size)
         part = jax.lax.dynamic_slice_in_dim(logits, start, size, 1)
         new = start + jnp.arange(size) >= chunk * size
-        weights = stored(jnp.where(new, jnp.exp(part - peak), 0))
-        return sums[0] + matmul(stored(weights * factor(rows)), rows), sums[1] + weights.sum(-1)
+        weights = fusion_barrier(jnp.where(new, jnp.exp(part - peak), 0))
+        return sums[0] + matmul(fusion_barrier(weights * factor(rows)), rows), sums[
+            1
+        ] + weights.sum(-1)
 
     zeros = (jnp.zeros((len(logits), table.shape[1])), jnp.zeros(len(logits)))
     total, mass = jax.lax.fori_loop(0, -(-ids // size), add, zeros)

@@ -10,18 +10,10 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sflm_jax.runtime import devices
-from sflm_jax.runtime import sharding
+from sflm_jax.runtime import platforms, sharding
 
 IMPOSSIBLE = -1e30
 """The logit of an id that is never predicted. Finite, so that products with it stay defined."""
-
-_ALIGNED = 8  # A GPU copies both sides of a product whose sizes are no multiples of this.
-
-
-def default_tile_size() -> int:
-    """The logits in a tile. As float32 they take 128 MiB on a CPU, and 1 GiB on an accelerator."""
-    return 2**28 if devices.on_accelerator() else 2**25
 
 
 @struct.dataclass
@@ -35,7 +27,9 @@ class Head:
     def __call__(self, hidden: Float[Array, "n d"], dtype: Any = "float32") -> Float[Array, "n v"]:
         """Float32 logits. Unless the bias is folded in, they pass through memory as `dtype`."""
         if self.bias is None:
-            return stored(matmul(jnp.hstack([hidden, jnp.ones((len(hidden), 1))]), self.kernel))
+            return fusion_barrier(
+                matmul(jnp.hstack([hidden, jnp.ones((len(hidden), 1))]), self.kernel)
+            )
         logits = matmul(hidden, self.kernel, dtype) + self.bias.astype(dtype)
         return logits.astype(jnp.float32)
 
@@ -50,7 +44,7 @@ class Head:
 
     def folded(self) -> Self:
         """The same map. A CPU gets the bias into the kernel, which saves a pass over the logits."""
-        if self.bias is None or devices.on_accelerator():
+        if self.bias is None or not platforms.current().fold_bias:
             return self
         kernel = jnp.vstack([self.kernel, self.bias.astype(self.kernel.dtype)])
         return dataclasses.replace(self, kernel=kernel, bias=None)
@@ -68,9 +62,9 @@ def block_size(ids: int) -> int:
     return 2 ** math.ceil(math.log2(ids) / 2)
 
 
-def stored(x: PyTree) -> PyTree:
+def fusion_barrier(x: PyTree) -> PyTree:
     """Has x computed once, on its own. XLA's CPU fusions of a product and more are slow."""
-    return x if devices.on_accelerator() else jax.lax.optimization_barrier(x)
+    return jax.lax.optimization_barrier(x) if platforms.current().fusion_barriers else x
 
 
 def matmul(
@@ -133,18 +127,18 @@ def sum_losses(
 
     def forward(head: Head, batch: Any) -> Any:
         (width, ids), dtype = head.kernel.shape, head.kernel.dtype
-        head = head.padded() if devices.on_accelerator() else head
-        folded, extra = head.folded(), _ALIGNED if devices.on_accelerator() else 1
+        head = head.padded() if platforms.current().alignment > 1 else head
+        folded, extra = head.folded(), platforms.current().alignment
 
         def visit(sums: Any, live: Array, hidden: Array, weights: Array, *rest: Array) -> Any:
-            losses, scale, slopes = _with_slopes(fn, folded(hidden, dtype), ids, dtype, *rest)
+            losses, scale, d_logits = _with_d_logits(fn, folded(hidden, dtype), ids, dtype, *rest)
             scale = jnp.where(live, weights * scale, 0)[:, None]
             # A column of ones gives the bias's gradient in the same pass.
             inputs = scale * jnp.pad(hidden, [(0, 0), (0, extra)], constant_values=1)
             # Rounded first, so that a GPU can fold the transpose into the product.
-            inputs = stored(inputs.astype(dtype).T)
-            d_hidden = scale * stored(matmul(slopes, head.kernel.T))
-            return sums + matmul(inputs, slopes), (weights * losses, d_hidden)
+            inputs = fusion_barrier(inputs.astype(dtype).T)
+            d_hidden = scale * fusion_barrier(matmul(d_logits, head.kernel.T))
+            return sums + matmul(inputs, d_logits), (weights * losses, d_hidden)
 
         zeros = jnp.zeros((width + extra, head.kernel.shape[1]))
         sums, (losses, d_hidden) = _fold_tiles(visit, zeros, head, *batch)
@@ -162,7 +156,7 @@ def sum_losses(
     return Loss(totals.sum(), jax.lax.stop_gradient(losses))
 
 
-def _with_slopes(
+def _with_d_logits(
     fn: Callable[..., Array], logits: Float[Array, "n v"], ids: int, dtype: Any, *rest: Array
 ) -> tuple[Float[Array, " n"], Float[Array, " n"], Float[Array, "n v"]]:
     """Each row's loss over its first `ids` logits, and its gradient as a factor times a row.
@@ -173,11 +167,11 @@ def _with_slopes(
         losses, pullback = jax.vjp(lambda logits: fn(logits[:, :ids], *rest), logits)
         return losses, jnp.ones_like(losses), pullback(jnp.ones_like(losses))[0].astype(dtype)
     targets, peak = (jnp.arange(len(logits)), *rest), logits.max(-1)
-    gap, logits = stored((peak - logits[targets], logits))
-    odds = stored(jnp.exp(logits - peak[:, None]))
+    gap, logits = fusion_barrier((peak - logits[targets], logits))
+    odds = fusion_barrier(jnp.exp(logits - peak[:, None]))
     total = odds.sum(-1)
-    slopes = odds.astype(dtype).at[targets].set((jnp.exp(-gap) - total).astype(dtype))
-    return jnp.log(total) + gap, 1 / total, slopes
+    d_logits = odds.astype(dtype).at[targets].set((jnp.exp(-gap) - total).astype(dtype))
+    return jnp.log(total) + gap, 1 / total, d_logits
 
 
 def _fold_tiles(
@@ -193,10 +187,10 @@ def _fold_tiles(
     """
     count, flat = active.size, active.ravel()
     rows = [jnp.asarray(x).reshape(count, *x.shape[2:]) for x in arrays]
-    limit = head.tile_size or default_tile_size()
+    limit = head.tile_size or platforms.current().tile_size
     tiles = -(-count // max(limit // head.kernel.shape[1], 1))
     size = -(-count // tiles)
-    size += -size % _ALIGNED if devices.on_accelerator() else 0
+    size += -size % platforms.current().alignment
 
     if tiles == 1:
         carry, results = visit(carry, flat, *rows)

@@ -8,24 +8,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sflm_jax.runtime import devices
-from sflm_jax.runtime import sharding
 from sflm_jax.nets.kernels.blocked import blocked_attention
 from sflm_jax.nets.settings import Wiring
+from sflm_jax.runtime import platforms, sharding
 
 Heads = Float[Array, "b heads l channels"]
 
 
 def fused_kernel(dtype: jnp.dtype, length: int, channels: int, wiring: Wiring) -> Any:
     """The kernel for this platform and shape, or None where plain XLA must do."""
-    if not devices.on_accelerator():
+    kernel = platforms.current().attention
+    if kernel == "blocked":
         return blocked if dtype == jnp.float32 and not wiring.attention_cap else None
     if dtype != jnp.bfloat16:
         return None
-    if devices.platform() == "tpu" and length % 128 == 0 and channels % 64 == 0:
+    if kernel == "splash" and length % 128 == 0 and channels % 64 == 0:
         return splash
     fits_cudnn = channels % 8 == 0 and channels <= 128 and length % 2 == 0
-    if devices.platform() == "gpu" and fits_cudnn and not wiring.attention_cap and _has_cudnn():
+    if kernel == "cudnn" and fits_cudnn and not wiring.attention_cap and _has_cudnn():
         return cudnn
     return None
 
