@@ -35,6 +35,10 @@ def test_every_method_steps_and_samples_alike_on_eight_devices_and_sums_in_float
     assert output.count("equal:") == 6 and output.count("summed in float32:") == 2
 
 
+def test_a_sharded_mesh_has_the_dense_derivatives():
+    assert finish(start(module="tests.test_transforms", devices=4)).count("equal:") == 4
+
+
 @pytest.mark.parametrize("wiring", [Wiring(rows=1), Wiring(rows=1, causal=True, attention_cap=2.0)])
 def test_the_tpu_kernel_equals_plain_attention_in_value_and_gradient(wiring):
     q, k, v, weights = jax.random.normal(jax.random.key(0), (4, 2, 2, 128, 64))

@@ -1,13 +1,15 @@
 """Attention with rotary positions and an optional key-value cache."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sflm_jax.nets.kernels import Heads, fused_kernel, run_fused
+from sflm_jax.nets.kernels import Heads, fused_kernel
 from sflm_jax.nets.settings import Wiring
+from sflm_jax.runtime import autodiff, sharding
 
 
 class Cache(NamedTuple):
@@ -49,16 +51,25 @@ def attend(
             values=jax.lax.dynamic_update_slice(cache.values, v[None], corner),
         )
         k, v = cache.keys[layer], cache.values[layer]
+    plain = functools.partial(_plain, scale=scale, wiring=wiring, cache=cache)
     if cache is None and (kernel := fused_kernel(v.dtype, length, v.shape[-1], wiring)):
-        mixed = run_fused(kernel, q, k, v, scale, wiring)
+        fused = functools.partial(kernel, scale=scale, wiring=wiring)
+        # XLA cannot split a kernel, so each device gets its own examples and heads.
+        mixed = sharding.on_own_heads(autodiff.with_fallback(fused, plain), q, k, v)
     else:
-        scores = jnp.einsum("bhqc,bhkc->bhqk", q, k, preferred_element_type=jnp.float32)
-        scores = soft_cap(scores * scale, wiring.attention_cap)
-        if wiring.causal:
-            visible = jnp.arange(k.shape[2]) <= _positions(length, cache)[:, None]
-            scores = jnp.where(visible, scores, -jnp.inf)
-        mixed = jax.nn.softmax(scores).astype(v.dtype) @ v
+        mixed = plain(q, k, v)
     return mixed.swapaxes(1, 2).reshape(batch, length, -1), cache
+
+
+def _plain(
+    q: Heads, k: Heads, v: Heads, scale: float, wiring: Wiring, cache: Cache | None
+) -> Heads:
+    scores = jnp.einsum("bhqc,bhkc->bhqk", q, k, preferred_element_type=jnp.float32)
+    scores = soft_cap(scores * scale, wiring.attention_cap)
+    if wiring.causal:
+        visible = jnp.arange(k.shape[2]) <= _positions(q.shape[2], cache)[:, None]
+        scores = jnp.where(visible, scores, -jnp.inf)
+    return jax.nn.softmax(scores).astype(v.dtype) @ v
 
 
 def _positions(length: int, cache: Cache | None) -> Int[Array, " l"]:

@@ -1,24 +1,11 @@
 """The diffusion transformer: pre-norm blocks that the noise level shifts, scales and gates."""
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from sflm_jax.nets.attention import Cache, attend, split_heads
-from sflm_jax.nets.layers import Block, Context, Hidden, linear, modulation
-from sflm_jax.nets.network import Network, Params
-
-
-class _Norm(nn.Module):
-    """Layer normalisation, with its gain folded into the noise level's scale."""
-
-    @nn.compact
-    def __call__(self, h: Hidden, shift: Array, scale: Array) -> Hidden:
-        gain = self.param("scale", nn.initializers.ones, h.shape[-1:], jnp.float32)
-        centred = h - h.mean(-1, keepdims=True)
-        unit = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
-        return unit * (gain * (1 + scale)) + shift
+from sflm_jax.nets.layers import Block, Context, Hidden, Norm, linear, modulation
+from sflm_jax.nets.network import Network
 
 
 class DiTBlock(Block):
@@ -30,28 +17,23 @@ class DiTBlock(Block):
         if context.condition is None:
             gate1, gate2 = gate1 + 1, gate2 + 1
 
-        qkv = linear(_Norm(name="norm1")(h, shift1, scale1), 3 * width, "qkv", dtype, bias=False)
+        qkv = linear(Norm(name="norm1")(h, shift1, scale1), 3 * width, "qkv", dtype, bias=False)
         q, k, v = split_heads(qkv, heads, cache)
         y, cache = attend(q, k, v, (width / heads) ** -0.5, self.wiring, cache, layer)
         y = linear(y, width, "attention_out", dtype, bias=False)
         h = h + gate1 * self.dropout(y, context, 2 * layer)
 
-        y = linear(_Norm(name="norm2")(h, shift2, scale2), 4 * width, "mlp_in", dtype)
+        y = linear(Norm(name="norm2")(h, shift2, scale2), 4 * width, "mlp_in", dtype)
         y = linear(nn.gelu(y), width, "mlp_out", dtype)
         return h + gate2 * self.dropout(y, context, 2 * layer + 1), cache
 
 
 class DiT(Network):
+    standard = True
+
     def transform(
         self, h: Hidden, cache: Cache | None, context: Context
     ) -> tuple[Hidden, Cache | None]:
-        width, rows = self.settings.width, self.wiring.rows
-        self.param("head_kernel", nn.initializers.zeros, (width, rows))
-        self.param("head_bias", nn.initializers.zeros, (rows,))
         h, cache = self.run_blocks(DiTBlock, h, cache, context)
-        shift, scale = modulation(context, 2, width)
-        return _Norm(name="norm")(h, shift, scale), cache
-
-    @nn.nowrap
-    def head_weights(self, params: Params) -> tuple[Float[Array, "d v"], Float[Array, " v"]]:
-        return params["head_kernel"], params["head_bias"]
+        shift, scale = modulation(context, 2, self.settings.width)
+        return Norm(name="norm")(h, shift, scale), cache

@@ -1,4 +1,4 @@
-"""What the two backbones share."""
+"""Layers that backbones are built from."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from sflm_jax import randomness
 from sflm_jax.nets.attention import Cache
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
-from sflm_jax.runtime import platforms, sharding
+from sflm_jax.runtime import autodiff, platforms, sharding
 from sflm_jax.vocab.tiles import fusion_barrier, matmul
 
 Hidden = Float[Array, "b l d"]
@@ -21,7 +21,7 @@ Initializer = Callable[..., Array]
 
 
 class Context(NamedTuple):
-    """What every block sees unchanged."""
+    """The inputs that are the same for every block."""
 
     condition: Float[Array, "b 1 c"] | None  # The embedded noise level.
     dropout_keys: Keys | None  # None turns dropout off.
@@ -38,7 +38,7 @@ def fan_in_uniform(fan_in: int) -> Initializer:
 
 @jax.custom_vjp
 def _product(x: Array, kernel: Array) -> Array:
-    """x @ kernel in x's dtype. The kernel's gradient is summed in the kernel's own."""
+    """x @ kernel in x's dtype. The kernel's gradient is summed in the kernel's dtype."""
     return x @ kernel.astype(x.dtype)
 
 
@@ -71,7 +71,7 @@ def linear(
     widened = sharding.is_sharded() and dtype != jnp.float32
 
     def product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
-        return _product(x.astype(dtype), kernel)
+        return autodiff.with_fallback(_product, _product.fun)(x.astype(dtype), kernel)
 
     return nn.Dense(
         features,
@@ -92,6 +92,17 @@ def modulation(context: Context, count: int, width: int) -> list[Array]:
     return jnp.split(layer(context.condition), count, -1)
 
 
+class Norm(nn.Module):
+    """Layer normalisation, with its gain folded into the noise level's scale."""
+
+    @nn.compact
+    def __call__(self, h: Hidden, shift: Array | float = 0, scale: Array | float = 0) -> Hidden:
+        gain = self.param("scale", nn.initializers.ones, h.shape[-1:], jnp.float32)
+        centred = h - h.mean(-1, keepdims=True)
+        unit = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+        return unit * (gain * (1 + scale)) + shift
+
+
 class NoiseEmbedding(nn.Module):
     width: int
 
@@ -103,7 +114,7 @@ class NoiseEmbedding(nn.Module):
 
 
 class Block(nn.Module):
-    """One layer. Subclasses write `transform`."""
+    """One layer. Subclasses write `transform`, and may add fields for `run_blocks` to set."""
 
     settings: ModelSettings
     wiring: Wiring

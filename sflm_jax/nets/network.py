@@ -1,5 +1,6 @@
-"""The frame around a backbone's blocks: embedding table, noise level, positions and head."""
+"""What every backbone has around its blocks: embedding table, noise level, positions and head."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -48,28 +50,37 @@ def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
 
 
 class Network(nn.Module):
-    """Maps input vectors and a noise level to hidden states; `sflm_jax.vocab` applies the head."""
+    """Maps input vectors and a noise level to hidden states; `sflm_jax.vocab` applies the head.
+
+    A backbone is a subclass that writes `transform`. Any fields that it adds are its options.
+    """
 
     settings: ModelSettings
     wiring: Wiring
     vocabulary: Vocabulary
     length: int
     remat: bool = False  # Recomputes each block in the backward pass, to save memory.
-    unroll: bool = False  # Compiles each block apart, so that no loop copies its activations.
+    unroll: bool = False  # Compiles each block separately, so that no loop copies its activations.
 
     # Both name a weight by the end of its dotted path, such as "mlp_in.kernel".
     split_axes: ClassVar[Splits] = {}  # A matrix that is left out is split where it divides best.
     muon_weights: ClassVar[tuple[str, ...] | None] = None  # None: the dense layers' kernels.
+    standard: ClassVar[bool] = False  # See `is_standard`.
 
     def transform(
         self, h: Hidden, cache: Cache | None, context: Context
     ) -> tuple[Hidden, Cache | None]:
-        """Runs the blocks, and declares the head's parameters."""
+        """Runs the blocks. Under `wiring.causal` it must look only back, and use the cache."""
         raise NotImplementedError
+
+    def declare_head(self) -> None:
+        """Creates the parameters that `head_weights` reads."""
+        self.param("head_kernel", nn.initializers.zeros, (self.settings.width, self.wiring.rows))
+        self.param("head_bias", nn.initializers.zeros, (self.wiring.rows,))
 
     @nn.nowrap
     def head_weights(self, params: Params) -> tuple[Float[Array, "d v"], Float[Array, " v"]]:
-        raise NotImplementedError
+        return params["head_kernel"], params["head_bias"]
 
     @nn.nowrap
     def constrain(self, params: Params) -> Params:
@@ -94,15 +105,21 @@ class Network(nn.Module):
             positions = self.param("positions", normal, (self.length, width))
             first = 0 if cache is None else cache.position
             h = h + jax.lax.dynamic_slice_in_dim(positions, first, h.shape[1])
+        self.declare_head()
         condition = None
-        if self.wiring.conditioned and level is not None:
+        if self.wiring.conditioned:
+            if level is None:
+                raise UserError(
+                    "This network takes a noise level, and got None. Pass one for each example, "
+                    "or give the method's Wiring conditioned=False."
+                )
             condition = NoiseEmbedding(self.settings.condition_width, name="noise")(level)
         return self.transform(h.astype(jnp.float32), cache, Context(condition, dropout_keys))
 
     def run_blocks(
-        self, block: type[Block], h: Hidden, cache: Cache | None, context: Context
+        self, block: type[Block], h: Hidden, cache: Cache | None, context: Context, **fields: Any
     ) -> tuple[Hidden, Cache | None]:
-        """Scans over the layers, whose parameters are stacked on a first axis."""
+        """Scans over blocks built with `fields`. Their parameters are stacked on a first axis."""
         stack = nn.scan(
             nn.remat(block, prevent_cse=False, policy=None if self.remat else _is_costly),
             variable_axes={"params": 0},
@@ -110,13 +127,15 @@ class Network(nn.Module):
             in_axes=(0, nn.broadcast),
             unroll=self.settings.depth if self.unroll else 1,
         )
-        layers = jnp.arange(self.settings.depth)
-        return stack(self.settings, self.wiring, name="blocks")((h, cache), layers, context)[0]
+        blocks = stack(self.settings, self.wiring, name="blocks", **fields)
+        return blocks((h, cache), jnp.arange(self.settings.depth), context)[0]
 
     @nn.nowrap
     def initial_params(self, key: PRNGKeyArray) -> Params:
-        inputs = jnp.zeros((1, 1, self.settings.width * (1 + self.wiring.carries)))
-        variables = self.init(key, inputs, jnp.zeros(1))
+        inputs = jnp.zeros((1, self.length, self.input_width))
+        # In float32 no fused kernel is traced, which would need its device to be present.
+        settings = dataclasses.replace(self.settings, precision="float32")
+        variables = self.clone(settings=settings).init(key, inputs, jnp.zeros(1))
         return self.constrain(dict(variables["params"]))
 
     @nn.nowrap
@@ -128,6 +147,15 @@ class Network(nn.Module):
         return sum(x.size for x in jax.tree.leaves(self.param_shapes()))
 
     @property
+    def input_width(self) -> int:
+        return self.settings.width * (1 + self.wiring.carries)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it has a transformer's costs and a tested causal mask. This is not inherited."""
+        return vars(type(self)).get("standard", False)
+
+    @property
     def splits(self) -> Splits:
         """How each weight is split over the mesh, by its full name."""
         shapes = self._layer_shapes()
@@ -135,7 +163,14 @@ class Network(nn.Module):
         for ending, axes in _USUAL_SPLITS.items():
             splits |= {name: axes for name in splits if is_named(name, ending)}
         for ending, axes in self.split_axes.items():
-            splits |= dict.fromkeys(self._matrices("split_axes", ending), axes)
+            names, used = self._matrices("split_axes", ending), jax.tree.leaves(axes)
+            too_many = any(len(axes or ()) > len(shapes[name]) for name in names)
+            if too_many or len(set(used) & set(WEIGHTS)) < len(used):
+                raise UserError(
+                    f"{type(self).__name__}.split_axes gives {ending!r} the axes {axes}. Give at "
+                    'most one entry for each of its axes, with "fsdp" and "tensor" at most once.'
+                )
+            splits |= dict.fromkeys(names, axes)
         return splits
 
     @property
@@ -172,7 +207,37 @@ class Network(nn.Module):
 
 @functools.cache
 def _param_shapes(network: Network) -> Params:
+    if network.wiring.causal and not network.is_standard:
+        _check_causal(network)
     return jax.eval_shape(lambda: network.initial_params(jax.random.key(0)))
+
+
+def _check_causal(network: Network) -> None:
+    """Fed one position at a time through its cache, a small copy must match its whole pass."""
+    depth, length = min(network.settings.depth, 2), min(network.length, 16)
+    settings = dataclasses.replace(network.settings, depth=depth, precision="float32")
+    network = network.clone(settings=settings, length=length)
+
+    def disagreement(key: PRNGKeyArray) -> Array:
+        # Gates often start at zero, which would hide a leak.
+        params = network.initial_params(key)
+        noise = optax.tree.random_like(key, params)
+        net = Net.bind(network, optax.tree.add_scale(params, settings.width**-0.5, noise))
+        inputs = jax.random.normal(key, (length, 1, 1, network.input_width))
+        level = jnp.ones(1)
+        whole = net(inputs.reshape(1, length, -1), level).reshape(length, 1, 1, -1)
+        steps = jax.lax.scan(
+            lambda c, x: net.extend(x, c, level)[::-1], net.empty_cache(1, length), inputs
+        )
+        return jnp.abs(steps[1] - whole).max() / jnp.abs(whole).max()
+
+    with jax.core.eval_context(), jax.default_matmul_precision("highest"):
+        if not float(jax.jit(disagreement)(jax.random.key(0))) < 1e-4:
+            raise UserError(
+                f"The backbone {type(network).__name__} cannot serve an autoregressive method: it "
+                "sees later positions, or does not keep earlier ones in the cache. Choose another "
+                "method, or mix positions only with `attend(..., self.wiring, cache, layer)`."
+            )
 
 
 @struct.dataclass
@@ -213,7 +278,9 @@ class Net:
         zeros = jnp.zeros((s.depth, batch_size, s.heads, length, s.width // s.heads), s.dtype)
         return Cache(zeros, zeros, jnp.zeros((), jnp.int32))
 
-    def extend(self, inputs: Hidden, cache: Cache) -> tuple[Hidden, Cache]:
+    def extend(
+        self, inputs: Hidden, cache: Cache, level: Array | None = None
+    ) -> tuple[Hidden, Cache]:
         """Runs a causal network on the positions that follow those in the cache."""
-        hidden, filled = self._apply(inputs, None, None, cache)
-        return hidden, filled._replace(position=cache.position + inputs.shape[1])
+        hidden, filled = self._apply(inputs, level, None, cache)
+        return hidden, (filled or cache)._replace(position=cache.position + inputs.shape[1])

@@ -55,13 +55,17 @@ class SArchBlock(Block):
 
 
 class SArch(Network):
+    standard = True
+
     def transform(
         self, h: Hidden, cache: Cache | None, context: Context
     ) -> tuple[Hidden, Cache | None]:
+        return self.run_blocks(SArchBlock, h, cache, context)
+
+    def declare_head(self) -> None:
         width, rows = self.settings.width, self.wiring.rows
         self.param("head_kernel", _NORMAL, (width, rows))
         self.param("head_gain", nn.initializers.constant(width**-0.5), (rows,), jnp.float32)
-        return self.run_blocks(SArchBlock, h, cache, context)
 
     @nn.nowrap
     def head_weights(self, params: Params) -> tuple[Float[Array, "d v"], Float[Array, " v"]]:

@@ -4,16 +4,40 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.extend.core import get_opaque_trace_state
+from jax.sharding import Mesh, use_abstract_mesh
 
 from sflm_jax.runtime import platforms
 from sflm_jax.runtime.paths import PathLike, cache_root
 
-jit = functools.partial(jax.jit, compiler_options=platforms.COMPILER_OPTIONS)
+
+def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit` with the platform's compiler options, which only an outermost call can take."""
+    if fn is None:
+        return functools.partial(jit, **options)
+    nested = jax.jit(fn, **options)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        extra = platforms.current().compiler_options
+        if not extra or _is_tracing():
+            return nested(*args, **kwargs)
+        return jax.jit(fn, compiler_options=extra, **options)(*args, **kwargs)  # JAX caches it.
+
+    call._cache_size = nested._cache_size  # type: ignore[attr-defined]
+    return call
+
+
+def _is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `grad`, `vmap` or another transformation."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
 
 
 def memory() -> int:
@@ -29,12 +53,13 @@ def memory() -> int:
 def computing(mesh: Mesh, dtype: jnp.dtype) -> Iterator[None]:
     """Selects the mesh, and stops accelerators from rounding the products of a float32 model."""
     precision = "highest" if dtype == jnp.float32 else None
-    with jax.set_mesh(mesh), jax.default_matmul_precision(precision):
+    select = use_abstract_mesh(mesh.abstract_mesh) if _is_tracing() else jax.set_mesh(mesh)
+    with select, jax.default_matmul_precision(precision):
         yield
 
 
 def cache_compilations() -> None:
-    """Keeps compiled programs on disk for the next start, unless JAX already has a place."""
+    """Keeps compiled programs on disk for the next start, unless JAX already has a cache folder."""
     # Only the first host writes the cache. If it alone found a program there, it would skip the
     # autotuning that GPU hosts share, and the others would wait for ever.
     alone = not jax.distributed.is_initialized() or jax.process_count() == 1

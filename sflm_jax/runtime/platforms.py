@@ -3,9 +3,8 @@
 import contextlib
 import contextvars
 import dataclasses
-import importlib.util
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
@@ -27,7 +26,8 @@ class Platform:
     sampling_positions: int = 2**15  # In a default sampling batch, for each device.
     skip_by_branch: bool = False  # Or by a select, with which the host need not wait for the step.
     checksums_on_device: bool = True  # Saves copying the weights to the host.
-    step_options: dict[str, str] | None = None  # For compiling a train step on a single device.
+    compiler_options: dict[str, Any] | None = None
+    step_options: dict[str, Any] | None = None  # More of them, for a train step on one device.
 
 
 CPU = Platform(
@@ -47,16 +47,15 @@ CPU = Platform(
     # With several devices this order of work can deadlock their collectives.
     step_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
 )
-GPU = Platform(name="gpu", attention="cudnn", unroll=True)
+GPU = Platform(
+    name="gpu",
+    attention="cudnn",
+    unroll=True,
+    # cuBLAS multiplies faster than XLA's own Triton kernels, and some of those fail to compile.
+    compiler_options={"xla_gpu_enable_triton_gemm": False},
+)
 TPU = Platform(name="tpu", attention="splash")
 PLATFORMS = {platform.name: platform for platform in (CPU, GPU, TPU)}
-
-# On a GPU, cuBLAS multiplies faster than XLA's own Triton kernels, and some of those fail to
-# compile. The option is chosen before JAX starts, and is not given to a TPU's compiler.
-COMPILER_OPTIONS = (
-    None if importlib.util.find_spec("libtpu") else {"xla_gpu_enable_triton_gemm": False}
-)
-
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from sflm_jax.errors import UserError
 from sflm_jax.nets import Network, Params
 from sflm_jax.options.ranges import BelowOne, NonNegative, NonNegativeFloat, PositiveFloat, Share
 
@@ -53,7 +54,7 @@ def learning_rate(
 def rewarm_at(
     step: int, settings: OptimizerSettings, steps: tuple[int, int], earlier: Rewarm | None
 ) -> Rewarm | None:
-    """What keeps the rate from jumping up when the run's length changes from one to the other."""
+    """The warm-up, if any, that stops the rate jumping as the run's (old, new) `steps` change."""
     before, after = (float(learning_rate(settings, n, earlier)(step)) for n in steps)
     if after <= before:
         return earlier
@@ -71,6 +72,11 @@ def make_optimizer(
     rate, decay = learning_rate(settings, steps, rewarm), settings.weight_decay
     if settings.name == "adamw":
         update = optax.adamw(rate, settings.beta1, settings.beta2, weight_decay=decay)
+    elif not network.muon_matrices:
+        raise UserError(
+            f"optimizer.name=muon finds no matrices in {type(network).__name__}. Name them in its "
+            "`muon_weights`, or use optimizer.name=adamw."
+        )
     else:
         update = optax.contrib.muon(
             rate,

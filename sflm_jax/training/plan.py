@@ -42,7 +42,7 @@ class Plan:
         )
 
     def initial_state(self, seed: int, params: Any = None) -> TrainState:
-        """Made in its shards: no device ever holds the whole of it."""
+        """Creates the state already sharded, so that no device ever holds the whole of it."""
         where = jax.tree.map(lambda x: x.sharding, self.abstract_state())
         make = jax.jit(self.trainer.initial_state, out_shardings=where)
         return make(
@@ -55,7 +55,10 @@ class Plan:
         shape = (size, self.trainer.network.length)
         batch = [(shape, np.int32), (shape, np.bool_), ((size,), np.bool_)]
         outputs = (jax.tree.map(lambda x: x.sharding, state), whole)
-        step = devices.jit(self.trainer.step, donate_argnums=0, out_shardings=outputs)
+        options = platforms.current().compiler_options
+        step = jax.jit(
+            self.trainer.step, donate_argnums=0, out_shardings=outputs, compiler_options=options
+        )
         with devices.computing(self.mesh, self.trainer.network.settings.dtype):
             return step.trace(
                 state,
@@ -71,7 +74,7 @@ class Plan:
         return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in leaves)
 
     def activation_bytes(self) -> int:
-        """An estimate, for one device. The compiler's own figure is checked before a run."""
+        """For one device, assuming a standard transformer. A run checks the compiler's figure."""
         network, tensor = self.trainer.network, self.mesh.shape["tensor"]
         model, positions = network.settings, self.micro_batch_size * network.length
         item, rows = model.dtype.itemsize, network.wiring.rows
@@ -91,7 +94,7 @@ class Plan:
 
 
 def step_flops(settings: Settings, network: Network) -> int:
-    """Of the matrix products in a train step, not counting recomputation."""
+    """Of the matrix products in a standard transformer's train step, without recomputation."""
     width, depth = network.settings.width, network.settings.depth
     head, carries = width * network.wiring.rows, network.wiring.carries
     forward = depth * (12 * width**2 + 2 * network.length * width) + head + carries * 2 * width**2

@@ -23,7 +23,7 @@ _COLLECTIVE = re.compile(
 def preview(
     read_settings: Callable[[], Settings], count: int, platform: str, gibibytes: float
 ) -> str:
-    """Call it before JAX has started: it stands virtual CPU devices in for the real ones."""
+    """Call it before JAX has started: virtual CPU devices stand in for the real ones."""
     if not 1 <= count <= MAX_DEVICES or not 0 < gibibytes < math.inf:
         raise UserError(f"--devices must be from 1 to {MAX_DEVICES}, and --memory above 0.")
     jax.config.update("jax_platforms", "cpu")
@@ -35,16 +35,22 @@ def preview(
         state, activations = plan.state_bytes() / 2**30, plan.activation_bytes() / 2**30
     network, train = plan.trainer.network, settings.train
     flops = step_flops(settings, network)
+    cost = f"{flops:.2e} a step, {flops * train.steps:.2e} in all"
     verdict = "fits in" if state + activations <= gibibytes else "DOES NOT FIT in"
+    rest = (
+        f"and about {activations:.2f} GiB of activations on a device; {verdict} {gibibytes:g} GiB"
+    )
+    if not network.is_standard:
+        cost = "not known for this backbone"
+        rest = "on a device; activations are not known, so training may take a smaller micro-batch"
     examples, parts = plan.micro_batch_size, plan.trainer.micro_batches
     lines = [
         f"parameters     {network.size():,}",
-        f"FLOPs          {flops:.2e} a step, {flops * train.steps:.2e} in all",
+        f"FLOPs          {cost}",
         f"mesh           {', '.join(f'{name}={n}' for name, n in plan.mesh.shape.items())}",
         f"micro-batch    {examples} examples on a device, {parts} times a step",
         f"remat          {network.remat}",
-        f"memory         {state:.2f} GiB of state and about {activations:.2f} GiB of activations "
-        f"on a device; {verdict} {gibibytes:g} GiB",
+        f"memory         {state:.2f} GiB of state {rest}",
         "",
         f"{'weight':30}{'shape':24}{'on a device':24}split over",
     ]

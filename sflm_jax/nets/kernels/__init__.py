@@ -1,6 +1,5 @@
 """Each platform's fused attention, which never holds all the [length, length] scores."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float
 
 from sflm_jax.nets.kernels.blocked import blocked_attention
 from sflm_jax.nets.settings import Wiring
-from sflm_jax.runtime import platforms, sharding
+from sflm_jax.runtime import platforms
 
 Heads = Float[Array, "b heads l channels"]
 
@@ -28,11 +27,6 @@ def fused_kernel(dtype: jnp.dtype, length: int, channels: int, wiring: Wiring) -
     if kernel == "cudnn" and fits_cudnn and not wiring.attention_cap and _has_cudnn():
         return cudnn
     return None
-
-
-def run_fused(kernel: Any, q: Heads, k: Heads, v: Heads, scale: float, wiring: Wiring) -> Heads:
-    """XLA cannot split a kernel, so each device gets its own examples and heads."""
-    return sharding.on_own_heads(functools.partial(kernel, scale=scale, wiring=wiring), q, k, v)
 
 
 def blocked(q: Heads, k: Heads, v: Heads, *, scale: float, wiring: Wiring) -> Heads:
