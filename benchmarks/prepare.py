@@ -11,6 +11,7 @@ Each repeat of a text has its words in a new order, or there would be nothing to
 import argparse
 import dataclasses
 import itertools
+import json
 import multiprocessing
 import operator
 import tempfile
@@ -24,10 +25,10 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
-import tokenizers
 
 from sflm_jax import data
 from sflm_jax.inputs.tokenizer import load_tokenizer
+from sflm_jax.inputs.tokenizer_versions import Encoder
 
 DOCUMENT_CHARACTERS = 5000  # Long texts are cut to about the length of a web page.
 
@@ -74,11 +75,11 @@ def report(label: str, settings: data.DataSettings, megabytes: float | None = No
     print(f"{label}: {took}, peak {peak:.0f} MB, {batch:.2f} ms a batch", flush=True)
 
 
-def report_tokenizer(label: str, name: str, texts: list[str], use: Callable[[Any], Any]) -> None:
-    """A new tokenizer's speed on texts in memory, calling `use` on each encoding."""
-    compiled = tokenizers.Tokenizer.from_str(load_tokenizer(name).json).compile()
+def report_tokenizer(label: str, name: str, texts: list[str]) -> None:
+    """A new tokenizer's speed on texts in memory."""
+    encode = Encoder(json.loads(load_tokenizer(name).json))
     blocks = [texts[i : i + 2000] for i in range(0, len(texts), 2000)]
-    cost, _ = timed(lambda: sum(len(list(map(use, compiled.encode_batch(b)))) for b in blocks))
+    cost, _ = timed(lambda: sum(len(encode(block)) for block in blocks))
     print(f"encode_batch {label}: {speed(sum(map(len, texts)) / 1e6, cost)}")
 
 
@@ -116,9 +117,8 @@ def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
                     task=task, path=str(name), tokenizer=tokenizer, length=length
                 )
                 report(f"{once * repeats:.0f} MB of {name.suffix}", settings, once * repeats)
-    report_tokenizer("alone", tokenizer, many, len)
-    report_tokenizer("alone, on text that is not repeated", tokenizer, texts, len)
-    report_tokenizer("with its ids read as lists", tokenizer, many, lambda e: len(e.ids))
+    report_tokenizer("alone", tokenizer, many)
+    report_tokenizer("alone, on text that is not repeated", tokenizer, texts)
 
 
 def sudoku() -> None:

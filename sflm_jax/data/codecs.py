@@ -1,16 +1,14 @@
 """Text to ids and back for each task: all that a trained model needs to know of its data."""
 
-import functools
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from sflm_jax.data.puzzles import parse_puzzle
 from sflm_jax.data.settings import DataSettings
 from sflm_jax.data.sudoku import to_array
-from sflm_jax.inputs.tokenizer import Ids, Tokenizer, load_tokenizer
 from sflm_jax.errors import UserError
+from sflm_jax.inputs.tokenizer import Ids, Tokenizer, load_tokenizer
 from sflm_jax.tokens import FREE, Vocabulary
 
 DOCUMENT_BREAK = "\n\n"  # Stands for an EOS inside a sample.
@@ -78,13 +76,7 @@ class PairsCodec:
         """The ids of a text that follows the prompt."""
         if self.one_document or not self.tokenizer.lead:
             return self.tokenizer.encode(text)
-        return self._as_saved.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
-
-    @functools.cached_property
-    def _as_saved(self) -> tokenizers.CompiledTokenizer:
-        editable = tokenizers.Tokenizer.from_str(self.tokenizer.json)
-        editable.padding = editable.truncation = None
-        return editable.compile()
+        return self.tokenizer.encode_as_saved(text)
 
     def encode_prompt(self, text: str) -> list[int]:
         prompt = self.tokenizer.encode(self.parts(text, "")[0])

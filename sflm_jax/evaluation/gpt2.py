@@ -7,12 +7,11 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import safetensors
-import tokenizers
 from jaxtyping import Array, Float, Int
 
-from sflm_jax.runtime import devices
-from sflm_jax.runtime import hub
 from sflm_jax.errors import UserError
+from sflm_jax.inputs.tokenizer_versions import Encoder, to_format_1
+from sflm_jax.runtime import devices, hub
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
 HEAD_TILE = 256  # Positions whose logits exist at once: 51 MB for GPT-2's vocabulary.
@@ -32,7 +31,7 @@ Weights = dict[str, Array]  # Under the names that the hub's files use.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPT2:
-    tokenizer: tokenizers.CompiledTokenizer
+    tokenizer: Encoder
     eos: int
     context: int
     heads: int
@@ -57,8 +56,9 @@ def load(name: str) -> GPT2:
         for key, supported in _ARCHITECTURE.items():
             if config.get(key, supported) != supported:
                 raise UserError(f"its {key} is {config[key]!r}, not {supported!r}")
-        tokenizer = tokenizers.Tokenizer.from_file(_find(name, "tokenizer.json")).compile()
-        if tokenizer.get_vocab_size() > config["vocab_size"]:
+        saved = to_format_1(_find(name, "tokenizer.json").read_text("utf-8"))
+        tokenizer = Encoder(json.loads(saved), match_special=True)
+        if tokenizer.library.get_vocab_size() > config["vocab_size"]:
             raise UserError("its tokenizer has more tokens than its embedding table")
         outer, blocks = _read_weights(_find(name, "model.safetensors"), config)
         return GPT2(

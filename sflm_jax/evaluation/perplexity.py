@@ -11,9 +11,9 @@ import scipy.stats
 from jaxtyping import Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax.inputs.tokenizer import Ids, Tokenizer
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import gpt2, intervals
+from sflm_jax.inputs.tokenizer import Ids, Tokenizer
 
 SHORTEST_PADDED_LENGTH = 64
 EOS, PAD = "<|endoftext|>", "[PAD]"  # As the authors' GPT-2 tokenizer spells them.
@@ -57,12 +57,9 @@ class Judge:
             raise UserError("The judge scores a list of strings. Decode token ids first.")
         if batch_size < 1:
             raise UserError(f"batch_size={batch_size} is too small. Use 1 or more.")
-        own_eos = self.model.tokenizer.id_to_token(self.model.eos) or EOS
+        own_eos = self.model.tokenizer.library.id_to_token(self.model.eos) or EOS
         texts = [text.replace(EOS, own_eos) for text in texts]
-        encodings = self.model.tokenizer.encode_batch(
-            texts, add_special_tokens=False, padding=None, truncation=None
-        )
-        rows = [np.array(encoding.ids[: self.model.context], np.int32) for encoding in encodings]
+        rows = [ids[: self.model.context] for ids in self.model.tokenizer(texts)]
         masks = [_target_mask(row, self.model.eos) for row in rows]
 
         # Padding to a power of two keeps the compiled shapes few.

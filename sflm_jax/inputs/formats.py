@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from sflm_jax.inputs.streams import COMPRESSIONS, not_text, open_bytes, open_text
 from sflm_jax.errors import UserError, first_line
+from sflm_jax.inputs.streams import COMPRESSIONS, not_text, open_bytes, open_text
 from sflm_jax.runtime.paths import PathLike
 
 Record = tuple[str, ...]

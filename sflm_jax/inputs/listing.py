@@ -7,8 +7,8 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Iterator
 
-from sflm_jax.inputs.buckets import bucket
 from sflm_jax.errors import UserError
+from sflm_jax.inputs.buckets import bucket
 from sflm_jax.runtime.paths import PathLike, resolve
 
 # What a run writes in its folder.

@@ -1,94 +1,76 @@
-"""Adjusts a tokenizer's pipeline so that it adds nothing to a text and keeps all that it can.
+"""Edits a parsed tokenizer.json so that it adds nothing to a text and loses as little as it can.
 
-No edit changes the ids of a text that the tokenizer as saved gives back unchanged.
+No edit changes the ids of a text that the unedited tokenizer decodes back to itself.
 """
 
-import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection
 
-from tokenizers import (
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    piece_normalizers,
-    pre_tokenizers,
-)
+from sflm_jax.inputs.tokenizer_versions import Json, steps
 
-HIDDEN = "\ufdd0"
-"""Follows a hidden token's spelling. Unicode reserves it for a program's internal use."""
+HIDDEN = "\ufdd0"  # Ends a hidden token's spelling. Unicode reserves it for internal use.
 
 
-def hide_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
-    """A copy with its special tokens renamed, so that the model finds none of them in a text."""
-    saved = json.loads(tokenizer.to_str())
-    model, hidden = saved["model"], {}
-    for token in saved["added_tokens"]:
-        if token["special"]:
-            name = token["content"]
-            hidden[name] = token["content"] = name + HIDDEN
+def hide_special_tokens(saved: Json, others: Collection[str]) -> None:
+    """Renames the special tokens and `others`, so that the model finds none of them in a text."""
+    model, added = saved["model"], saved.get("added_tokens", [])
+    names = [*others, *(token["content"] for token in added if token["special"])]
+    hidden = {name: name + HIDDEN for name in names}
+    for token in added:
+        token["content"] = hidden.get(token["content"], token["content"])
     if isinstance(model["vocab"], dict):
         model["vocab"] = {hidden.get(piece, piece): n for piece, n in model["vocab"].items()}
     else:
         model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
     if model.get("unk_token") in hidden:
         model["unk_token"] = hidden[model["unk_token"]]
-    return Tokenizer.from_str(json.dumps(saved))
 
 
-def keep_edges(tokenizer: Tokenizer) -> bool:
-    """Stops it from stripping a text or putting a space first. Returns whether it put one."""
+def keep_edges(saved: Json) -> bool:
+    """Stops the tokenizer from stripping a text or prepending a space. Says if it prepended one."""
     prepended = False
-    for step in _steps(tokenizer.normalizer):
-        if isinstance(step, normalizers.Strip):
-            step.strip_left = step.strip_right = False
-        elif isinstance(step, normalizers.Prepend) and step.prepend in (" ", "▁"):
-            prepended, step.prepend = True, ""
-    spaces = tokenizer.piece_normalizer
-    if isinstance(spaces, piece_normalizers.PrefixSpace):
-        prepended, tokenizer.piece_normalizer = True, None
-    elif isinstance(spaces, piece_normalizers.Metaspace):
-        prepended |= spaces.prepend != "never"
-        spaces.prepend, spaces.whitespace_match = "never", "only_space"
+    for step in steps(saved.get("normalizer")):
+        if step["type"] == "Strip":
+            step["strip_left"] = step["strip_right"] = False
+        elif step["type"] == "Prepend" and step["prepend"] in (" ", "▁"):
+            prepended, step["prepend"] = True, ""
+    splits = list(steps(saved.get("pre_tokenizer")))
+    for step in splits:
+        if step["type"] == "ByteLevel":
+            prepended |= step.get("add_prefix_space", False)
+            step["add_prefix_space"] = False
+        elif step["type"] == "Metaspace":
+            by_default = "always" if step.pop("add_prefix_space", True) else "never"
+            prepended |= step.get("prepend_scheme", by_default) != "never"
+            step["prepend_scheme"] = "never"
+    if [step["type"] for step in splits[:2]] == ["WhitespaceSplit", "Metaspace"]:
+        saved["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splits[1:]}
     return prepended
 
 
-def keep_words_whole(tokenizer: Tokenizer) -> None:
-    """Has BERT write "don't" as don ##' ##t, since don ' t would come back with spaces."""
-    bert = isinstance(tokenizer.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
-    if not (bert and isinstance(tokenizer.model, models.WordPiece)):
+def keep_words_whole(saved: Json) -> None:
+    """Makes BERT write "don't" as don ##' ##t, since don ' t would decode with spaces."""
+    model, kinds = saved["model"], [step["type"] for step in steps(saved.get("pre_tokenizer"))]
+    is_wordpiece = "continuing_subword_prefix" in model and "merges" not in model
+    if kinds != ["BertPreTokenizer"] or not is_wordpiece:
         return
-    splits: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.WhitespaceSplit()]
-    if getattr(tokenizer.decoder, "cleanup", False):  # It joins these marks to the word before.
-        splits.append(pre_tokenizers.Split(Regex(r"[.,!?](?=[.,!?]*$)")))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
-    for step in _steps(tokenizer.normalizer):
-        if isinstance(step, normalizers.BertNormalizer):
-            step.handle_chinese_chars = False
+    splits: list[Json] = [{"type": "WhitespaceSplit"}]
+    if (saved.get("decoder") or {}).get("cleanup"):  # It joins these marks to the previous word.
+        marks = {"Regex": r"[.,!?](?=[.,!?]*$)"}
+        splits.append({"type": "Split", "pattern": marks, "behavior": "Isolated", "invert": False})
+    saved["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splits}
+    for step in steps(saved.get("normalizer")):
+        if step["type"] == "BertNormalizer":
+            step["handle_chinese_chars"] = False
 
 
-def passes_bytes_through(tokenizer: Tokenizer) -> bool:
-    """Whether a byte-level model gets every byte of a text, and its decoder gives them back."""
-    only_splits = all(
-        isinstance(step, pre_tokenizers.Digits | pre_tokenizers.Split)
-        and getattr(step, "behavior", None) != "removed"
-        for step in _steps(tokenizer.pre_tokenizer)
-    )
-    model = tokenizer.model
+def passes_bytes_through(saved: Json) -> bool:
+    """Whether a byte-level BPE gets every byte of a text, and its decoder gives them back."""
+    model, splits = saved["model"], list(steps(saved.get("pre_tokenizer")))
     return (
-        only_splits
-        and not (tokenizer.normalizer or tokenizer.piece_normalizer)
-        and isinstance(tokenizer.decoder, decoders.ByteLevel)
-        and isinstance(model, models.BPE)
-        and not (model.continuing_subword_prefix or model.end_of_word_suffix)
+        {step["type"] for step in splits} - {"Digits", "Split"} == {"ByteLevel"}
+        and all(step.get("behavior") != "Removed" for step in splits)
+        and not any(steps(saved.get("normalizer")))
+        and [step["type"] for step in steps(saved.get("decoder"))] == ["ByteLevel"]
+        and "merges" in model
+        and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
     )
-
-
-def _steps(component: Any) -> Iterator[Any]:
-    if isinstance(component, normalizers.Sequence | pre_tokenizers.Sequence):
-        for index in range(len(component)):
-            yield from _steps(component[index])
-    elif component is not None:
-        yield component

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
+from sflm_jax.errors import UserError
 from sflm_jax.inputs.formats import Fragment, Record, Source
 from sflm_jax.inputs.sources import find_sources
-from sflm_jax.errors import UserError
 from sflm_jax.runtime.paths import PathLike, is_remote
 
 _log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ import os
 import statistics
 from collections.abc import Collection, Iterator, Sequence
 
-from sflm_jax.runtime import hub
+from sflm_jax.errors import TransientError, UserError, first_line
 from sflm_jax.inputs.formats import Fragment, Record, Source, is_data_file, read_file, select
 from sflm_jax.inputs.listing import identity, list_files
-from sflm_jax.errors import TransientError, UserError, first_line
+from sflm_jax.runtime import hub
 from sflm_jax.runtime.paths import PathLike
 from sflm_jax.runtime.retries import retrying
 

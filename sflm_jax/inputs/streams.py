@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, TextIO
 
 import fsspec.compression
 
-from sflm_jax.inputs.buckets import bucket
 from sflm_jax.errors import UserError
+from sflm_jax.inputs.buckets import bucket
 from sflm_jax.runtime.paths import PathLike
 
 if sys.version_info >= (3, 14):

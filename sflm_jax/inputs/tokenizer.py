@@ -7,18 +7,32 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import tokenizers
 
-from sflm_jax.runtime import hub
+from sflm_jax.errors import UserError
 from sflm_jax.inputs import pipeline
 from sflm_jax.inputs.streams import open_text
-from sflm_jax.errors import UserError
+from sflm_jax.inputs.tokenizer_versions import BYTE_LEVEL, Encoder, to_format_1
+from sflm_jax.runtime import hub
 
 Ids = Sequence[int] | np.ndarray
 
 _PAD = "[PAD]"
 # A tokenizer.json does not say which token ends a document, so it is found by its spelling.
 _BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+# GPT-2's spelling of bytes: printable ones stand for themselves, the rest take U+0100 and on.
+_UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_BYTE_IDS = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): b for b in range(256)}
+# A byte-level model without merges, in which a byte's id is its value.
+_BYTES = json.dumps(
+    {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": BYTE_LEVEL | {"use_regex": False},
+        "decoder": BYTE_LEVEL,
+        "model": {"type": "BPE", "vocab": _BYTE_IDS, "merges": []},
+    }
+)
 
 
 class Tokenizer:
@@ -30,26 +44,25 @@ class Tokenizer:
     """
 
     def __init__(self, text: str) -> None:
-        editable = tokenizers.Tokenizer.from_str(text)
-        editable.padding = editable.truncation = None
-        added = {token["content"] for token in json.loads(text).get("added_tokens", [])}
+        self.json = to_format_1(text)
+        saved = json.loads(self.json)
+        added = {token["content"] for token in saved.get("added_tokens", [])}
         boundary = next((name for name in _BOUNDARIES if name in added), _BOUNDARIES[0])
-        editable.add_special_tokens([boundary, _PAD])
         # BPE reaches a token only through merges. The other models match any token's spelling.
-        self._suffix = "" if isinstance(editable.model, tokenizers.models.BPE) else pipeline.HIDDEN
+        self._suffix = "" if "merges" in saved["model"] else pipeline.HIDDEN
         if self._suffix:
-            editable = pipeline.hide_special_tokens(editable)
-        prepended = pipeline.keep_edges(editable)
-        pipeline.keep_words_whole(editable)
-        self._compiled = editable.compile()
-        ids, tokens = self._compiled.get_vocab(), self._compiled.added_tokens
-        self.json = text
+            pipeline.hide_special_tokens(saved, [boundary, _PAD])
+        prepended = pipeline.keep_edges(saved)
+        pipeline.keep_words_whole(saved)
+        self._encoder = Encoder(saved, [boundary + self._suffix, _PAD + self._suffix])
+        self._library = self._encoder.library
+        ids, tokens = self._library.get_vocab(), self._library.get_added_tokens_decoder()
         self.size = max(ids.values()) + 1
         self.boundary, self.pad = ids[boundary + self._suffix], ids[_PAD + self._suffix]
         self.special = frozenset(number for number, token in tokens.items() if token.special)
         self._plain = frozenset(ids.values()) - self.special
-        self._anchor = len(self._compiled.decode([self.pad], False))
-        self.lead = " " * (prepended or " " in self._compiled.decode([self.pad] * 2, False))
+        self._pad_length = len(self._library.decode([self.pad], False))
+        self.lead = " " * (prepended or " " in self._library.decode([self.pad] * 2, False))
         # No token spells more characters than this.
         self.longest = len(self.lead) + max(len(t) for t, n in ids.items() if n in self._plain)
 
@@ -58,10 +71,10 @@ class Tokenizer:
         self._absent_bytes = None
         probes = [f"{space}{t.content}{space}" for t in tokens.values() for space in ("", " ")]
         if (
-            pipeline.passes_bytes_through(editable)
+            pipeline.passes_bytes_through(saved)
             and list(map(self.spell, self.encode_batch(probes))) == probes
         ):
-            self._absent_bytes = [byte for t, byte in _byte_ids().items() if t not in ids]
+            self._absent_bytes = [byte for t, byte in _BYTE_IDS.items() if t not in ids]
 
     def encode(self, text: str, *, new_word: bool = False) -> list[int]:
         """Refuses a text that its ids do not spell. With `new_word`, `lead` may come first."""
@@ -74,15 +87,22 @@ class Tokenizer:
             raise UserError(self.describe_loss(text, ids))
         return ids.tolist()
 
+    def encode_as_saved(self, text: str) -> list[int]:
+        """The unedited tokenizer's ids, unchecked. It may add a space or strip the text."""
+        return self._unedited([text])[0].tolist()
+
+    @functools.cached_property
+    def _unedited(self) -> Encoder:
+        return Encoder(json.loads(self.json))
+
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Checks nothing: see `losses`."""
-        encodings = self._compiled.encode_batch(
-            texts, add_special_tokens=False, encode_special_tokens=True
-        )
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        """Encodes without checking the result; `losses` does that."""
+        if self.json == _BYTES:  # Far faster than the library.
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return self._encoder(texts)
 
     def losses(self, texts: Sequence[str], encoded: Sequence[np.ndarray]) -> Iterator[int]:
-        """The indices of the texts that their ids do not spell."""
+        """The indices of the texts that their ids do not decode back to."""
         if self._absent_bytes is not None:
             joined = "".join(texts).encode() if self._absent_bytes else b""
             if not any(byte in joined for byte in self._absent_bytes):
@@ -112,13 +132,13 @@ class Tokenizer:
         return np.concatenate(parts or [np.empty(0)], dtype=dtype, casting="unsafe")
 
     def spell(self, ids: Ids) -> str:
-        """What the ids add to the text before them. Special and unknown ids add nothing."""
+        """The text of ids from anywhere in a document. Special and unknown ids have none."""
         plain = filter(self._plain.__contains__, np.asarray(ids).tolist())
-        # Decoders treat the first token differently, so a token that is then cut off goes first.
-        return self._compiled.decode([self.pad, *plain], False)[self._anchor :]
+        # Decoders treat the first token differently, so put a pad first and cut off its text.
+        return self._library.decode([self.pad, *plain], False)[self._pad_length :]
 
     def spell_documents(self, ids: Ids) -> list[str]:
-        """What the ids add to the current document, then each document that they begin."""
+        """The text up to the first boundary token, then that of each later document."""
         ids = np.asarray(ids)
         first, *others = map(self.spell, np.split(ids, np.flatnonzero(ids == self.boundary)))
         return [first, *(text.removeprefix(self.lead) for text in others)]
@@ -129,18 +149,18 @@ class Tokenizer:
             first, *others = self.spell_documents(ids)
             return boundary.join(filter(None, [first.removeprefix(self.lead), *others]))
         known = [token for token in np.asarray(ids).tolist() if 0 <= token < self.size]
-        return self._compiled.decode(known, False).replace(self._suffix, "")
+        return self._library.decode(known, False).replace(self._suffix, "")
 
     @functools.cached_property
     def spellings(self) -> np.ndarray:
-        """What each id spells alone."""
+        """The text of each id on its own."""
         return np.array([self.spell([token]) for token in range(self.size)], object)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     """`name` is "bytes", a tokenizer.json, a folder that holds one, or a model on the hub."""
     if name == "bytes":
-        return Tokenizer(_byte_tokenizer())
+        return Tokenizer(_BYTES)
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "tokenizer.json"
@@ -151,22 +171,8 @@ def load_tokenizer(name: str) -> Tokenizer:
         text = file.read()
     try:
         return Tokenizer(text)
-    except ValueError as error:
+    except (ValueError, LookupError, TypeError) as error:
         raise UserError(
             f"data.tokenizer: {path} is not a tokenizer.json ({error}). "
             'Give one saved by the tokenizers library, a hub name or "bytes".'
         ) from error
-
-
-def _byte_ids() -> dict[str, int]:
-    """GPT-2's spelling: printable bytes stand for themselves, the rest take U+0100 and on."""
-    stand_ins = map(chr, itertools.count(256))
-    printable = {chr(byte) for byte in range(256) if chr(byte).isprintable()} - {" "}
-    return {chr(byte) if chr(byte) in printable else next(stand_ins): byte for byte in range(256)}
-
-
-def _byte_tokenizer() -> str:
-    """A byte-level model without merges, in which a byte's id is its value."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(_byte_ids(), [], byte_level=True))
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    return tokenizer.to_str()

@@ -10,8 +10,8 @@ from typing import Any
 
 import huggingface_hub
 
-from sflm_jax.inputs.formats import Record, Source, is_data_file, read_file
 from sflm_jax.errors import TransientError, UserError, first_line
+from sflm_jax.inputs.formats import Record, Source, is_data_file, read_file
 from sflm_jax.runtime.retries import retrying
 
 _TIMEOUT_SECONDS = 60

@@ -10,8 +10,8 @@ from typing import Any
 
 from etils import epath
 
-from sflm_jax.runtime import paths
 from sflm_jax.errors import Interrupted, TransientError, UserError
+from sflm_jax.runtime import paths
 from sflm_jax.runtime.retries import retrying
 
 # W&B raises CommError for a refusal as well as for an outage.

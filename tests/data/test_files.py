@@ -18,10 +18,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from sflm_jax import data, sample_mode
-from sflm_jax.inputs import formats
-from sflm_jax.inputs import streams
 from sflm_jax.data.prompt_files import read_prompts
 from sflm_jax.errors import TransientError, UserError
+from sflm_jax.inputs import formats, streams
 
 TEXTS = ['He said, "no"; twice.', "naïve\t流れ 🙂", "two\n\nparagraphs", "007", "N/A", "a\u2028b"]
 PAIRS = [(text, str(number)) for number, text in enumerate(TEXTS)]

@@ -19,12 +19,11 @@ import pytest
 from huggingface_hub import constants
 from support import ROOT
 
-from sflm_jax import data
-from sflm_jax.runtime import retries
-from sflm_jax import storage
-from sflm_jax.runtime import hub as client
-from sflm_jax.inputs.tokenizer import load_tokenizer
+from sflm_jax import data, storage
 from sflm_jax.errors import TransientError, UserError
+from sflm_jax.inputs.tokenizer import load_tokenizer
+from sflm_jax.runtime import hub as client
+from sflm_jax.runtime import retries
 
 PATH = "hf://datasets/owner/corpus/plain_text/train-*"
 

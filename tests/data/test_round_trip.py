@@ -5,6 +5,7 @@ import functools
 import json
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ import tokenizers
 
 from sflm_jax import data, prompts, viewer
 from sflm_jax.data import corpus
+from sflm_jax.errors import UserError
 from sflm_jax.inputs import cutting
 from sflm_jax.inputs.formats import Fragment
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
-from sflm_jax.errors import UserError
 from sflm_jax.tokens import FREE
 
 HUB = {
@@ -73,11 +74,16 @@ def tokenizer(name):
 
 @functools.cache
 def library(name):
-    return tokenizers.Tokenizer.from_str(tokenizer(name).json).compile()
+    saved = tokenizers.Tokenizer.from_str(tokenizer(name).json)
+    if hasattr(saved, "compile"):  # Version 1.0.
+        return saved.compile()
+    saved.encode_special_tokens = True
+    return saved
 
 
 def library_ids(name, text):
-    return library(name).encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+    options = {} if hasattr(library(name), "encode_batch_fast") else {"encode_special_tokens": True}
+    return library(name).encode(text, add_special_tokens=False, **options).ids
 
 
 @pytest.fixture(autouse=True)
@@ -174,6 +180,38 @@ def test_lost_text_is_refused_with_its_place(name, text, message, tmp_path, monk
         prompts.templates(codec(name), [text], 99, infills=True, names=["a.txt, line 5"])
     with pytest.raises(UserError, match=r"^data.separator=.*cannot spell"):
         codec(name, task="pairs", separator=f" {text} ")
+
+
+@pytest.mark.parametrize("name", [*ANY_TEXT, "t5", "bert"])
+def test_a_file_that_the_installed_library_saved_means_the_same_in_format_1(name):
+    resaved = Tokenizer(tokenizers.Tokenizer.from_str(tokenizer(name).json).to_str())
+    assert json.loads(resaved.json)["version"] == "1.0" and resaved.lead == tokenizer(name).lead
+    rng = random.Random(3)
+    for text in (random_text(rng, name) for _ in range(50)):
+        assert resaved.encode_as_saved(text) == library_ids(name, text)
+        assert resaved.encode(resaved.lead + text) == codec(name).encode(text)
+
+
+def byte_tokenizers():
+    """Today's, and the format 2 file that release 0.4 exported."""
+    older = Path(__file__).parents[1] / "formats/1-hashed/export/tokenizer.json"
+    return tokenizer("bytes"), Tokenizer(older.read_text("utf-8"))
+
+
+def test_the_id_of_a_byte_is_its_value_in_every_release():
+    text = "".join([*map(chr, range(256)), *AWKWARD])
+    for one in byte_tokenizers():
+        assert one.encode(text) == one.encode_as_saved(text) == list(text.encode())
+        assert (one.boundary, one.pad, one.size) == (256, 257, 258)
+
+
+def test_transformers_reads_the_tokenizers_that_are_exported(tmp_path):
+    transformers, text = pytest.importorskip("transformers"), " é\n流 ."
+    for one in byte_tokenizers():
+        (path := tmp_path / "tokenizer.json").write_text(one.json, "utf-8")
+        theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+        assert theirs.encode(text) == list(text.encode())
+        assert theirs.decode(list(text.encode())) == text
 
 
 def test_a_byte_level_tokenizer_with_a_normaliser_is_checked_too():

@@ -18,10 +18,8 @@ import tokenizers
 
 from sflm_jax import data
 from sflm_jax.data import corpus
-from sflm_jax.inputs import cutting
-from sflm_jax.inputs import formats
-from sflm_jax.inputs import shards
 from sflm_jax.errors import UserError
+from sflm_jax.inputs import cutting, formats, shards
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM-135M"
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
@@ -119,8 +117,7 @@ def test_a_long_file_read_in_fragments_gives_the_tokens_of_the_whole(
     found = np.concatenate(
         [examples(s).tokens[:, 1] for s in (prepared.train, prepared.validation)]
     )
-    whole = tokenizers.Tokenizer.from_pretrained(GPT2).compile()
-    assert found.tolist() == [*whole.encode(text, encode_special_tokens=True).ids, 50256]
+    assert found.tolist() == [*prepared.codec.tokenizer.encode_as_saved(text), 50256]
     assert (found == 50256).sum() == 1
     assert (prepared.codec.vocabulary.size, prepared.codec.vocabulary.stop) == (50258, None)
     assert list(data.read_records(path, ["text"])) == [(text,)]
@@ -188,8 +185,9 @@ def test_a_local_tokenizer_gains_special_tokens_and_may_exceed_16_bits(prepare, 
     model = tokenizers.models.WordLevel({f"w{i}": i for i in range(70_000)}, unk_token="w0")
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.truncation = tokenizers.Truncation(max_length=2)
-    tokenizer.save(tmp_path / "tokenizer.json")
+    truncation = {"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    saved = json.loads(tokenizer.to_str()) | {"truncation": truncation}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
     (path := tmp_path / "a.txt").write_text("w69999 w1 " * 9)
     prepared = prepare(path, tokenizer=str(tmp_path), length=4)
     assert examples(prepared.train).tokens.tolist() == [[70_000, 69_999, 1, 70_000]] * 8
@@ -247,7 +245,8 @@ def start_job(chosen, after_append):
     script = f"""
 import os, signal, time
 from sflm_jax.data import *
-from sflm_jax.data import corpus, cutting, formats, shards
+from sflm_jax.data import corpus
+from sflm_jax.inputs import cutting, formats, shards
 cutting._PIECE, cutting._CONTEXT = 100, 20
 corpus._BLOCK_CHARACTERS, corpus._COMMIT_SECONDS, formats._FRAGMENT_CHARACTERS = 200, 0, 64
 append, writes = shards.Shard.append, 0
