@@ -31,7 +31,7 @@ _LIKELY_CODE = re.compile(
     r"[a-z]_[a-z]|^[ \t]*(?:#|(?-i:[a-z_])\w* *[-+*/]?=)|^(?:\t| {4})", re.I | re.M
 )
 
-_TAKE_A_KEY = ("max", "min", "sort", "sorted")
+_FUNCTIONS_WITH_KEY = ("max", "min", "sort", "sorted")
 
 # One script, so that the definitions and the call share a time limit. The NUL marks where the
 # call's output starts. Other types are filtered inside because Monty hands a function back as
@@ -48,7 +48,7 @@ _value if _isinstance(_value, _readable) else None
 """
 
 # Only for scoring as the paper does; safety comes from the sandbox.
-_BARRED_BUILTINS = {name for name in dir(builtins) if name[0] != "_"} - {
+_FORBIDDEN_BUILTINS = {name for name in dir(builtins) if name[0] != "_"} - {
     *ALLOWED_BUILTINS.split(),
     *keyword.kwlist,
 }
@@ -56,7 +56,7 @@ _BARRED = "the paper's rules allow only"
 _RESTRICTIONS = f"""\
 def _barred(*args, _error=NameError, **kwargs):
     raise _error("{_BARRED} the builtins {ALLOWED_BUILTINS}")
-{" = ".join(sorted(_BARRED_BUILTINS))} = _barred
+{" = ".join(sorted(_FORBIDDEN_BUILTINS))} = _barred
 """
 
 
@@ -154,7 +154,7 @@ def _script(completion: str, function: str, paper_rules: bool) -> str:
 
 
 def _parse(program: str) -> ast.Module | SyntaxError:
-    """CPython's reading, as Monty accepts more and blames other lines. Nothing is run."""
+    """Parses with CPython, since Monty accepts more and reports other lines. Nothing is run."""
     try:
         with warnings.catch_warnings(action="ignore"):
             compile(program, "<program>", "exec")  # Unlike parsing, finds a stray return.
@@ -179,7 +179,7 @@ def _with_lambdas_as_keys(program: str, tree: ast.Module) -> str:
         argument
         for call in ast.walk(tree)
         if isinstance(call, ast.Call)
-        and getattr(call.func, "id", getattr(call.func, "attr", "")) in _TAKE_A_KEY
+        and getattr(call.func, "id", getattr(call.func, "attr", "")) in _FUNCTIONS_WITH_KEY
         for argument in call.keywords
         if argument.arg == "key" and isinstance(argument.value, ast.Attribute)
     ]
@@ -195,7 +195,7 @@ def _program_verdict(outcome: sandbox.Outcome, gold: numerals.Number) -> Verdict
     returned = outcome.value
     values = numerals.read(returned) if isinstance(returned, str) else [numerals.finite(returned)]
     if not values or values[0] is None:
-        # `print` parts numbers with a space, where prose may group the digits of one.
+        # In printed output a space separates numbers; in prose it may group digits.
         printed = re.sub(r"(?<=\d) (?=\d{3})", "  ", outcome.printed.rpartition("\0")[2])
         values = _last(printed, _PRINTED_CUES)
     error = outcome.error or "The program neither returned nor printed a number."

@@ -1,23 +1,28 @@
 """95% intervals over the choice of examples, and how figures are printed with them."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import scipy.stats
 from numpy.typing import ArrayLike
 
 from sflm_jax.errors import UserError
 
 RESAMPLES = 10_000
-_MOST_DECIMALS = 8
+_MAX_DECIMALS = 8
+_Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def wilson(successes: int, tries: int) -> tuple[float, float]:
-    """Wilson's interval of a share, which has width even at 0% and 100%."""
-    low, high = scipy.stats.binomtest(successes, tries).proportion_ci(method="wilson")
-    return float(low), float(high)
+    """Wilson's interval for a proportion. It is not empty even at 0% and 100%."""
+    if tries < 1 or not 0 <= successes <= tries:
+        raise UserError(f"{successes} of {tries} is not a share. Give 0 to n successes of n > 0.")
+    centre, total = successes + _Z**2 / 2, tries + _Z**2
+    radius = _Z * math.sqrt(successes * (tries - successes) / tries + _Z**2 / 4)
+    low = float((centre - radius) / total) if successes else 0.0
+    return low, float((centre + radius) / total) if successes < tries else 1.0
 
 
 def bootstrap(
@@ -37,6 +42,8 @@ def bootstrap_ratio(
 
     Both ends are NaN if the examples all have one ratio, which says nothing about the spread.
     """
+    from scipy.special import stdtrit as student_quantile
+
     totals, counts = np.asarray(totals, float), np.asarray(counts, float)
     if totals.ndim != 1 or totals.size == 0 or counts.shape != totals.shape:
         raise UserError(
@@ -57,7 +64,7 @@ def bootstrap_ratio(
     # Percentiles are too close together for few examples: for two they cover 50%, not 95%.
     # This is the factor by which Student's interval is wider than theirs for a normal mean.
     n, ratio = totals.size, totals.sum() / counts.sum()
-    widening = scipy.stats.t.ppf(0.975, n - 1) / scipy.stats.norm.ppf(0.975) * (n / (n - 1)) ** 0.5
+    widening = student_quantile(n - 1, 0.975) / _Z * (n / (n - 1)) ** 0.5
     low, high = ratio + widening * (np.percentile(ratios, [2.5, 97.5]) - ratio)
     return float(low), float(high)
 
@@ -68,16 +75,18 @@ def describe(metrics: Mapping[str, Any], name: str, decimals: int, *, percent: b
     Decimals are added where the ends would look equal, or a share would round to 0% or 100%.
     """
 
-    def spell(value: float, places: int) -> str:
+    def formatted(value: float, places: int) -> str:
         if not percent:
             return f"{value:.{places}f}"
-        while 0 < value < 1 and round(100 * value, places) in (0, 100) and places < _MOST_DECIMALS:
+        while 0 < value < 1 and round(100 * value, places) in (0, 100) and places < _MAX_DECIMALS:
             places += 1
         return f"{value:.{places}%}"
 
     value, low, high = (metrics.get(name + end, math.nan) for end in ("", "_low", "_high"))
     if not low < high:
-        return spell(value, decimals)
-    while spell(low, decimals) == spell(high, decimals) and decimals < _MOST_DECIMALS:
+        return formatted(value, decimals)
+    while formatted(low, decimals) == formatted(high, decimals) and decimals < _MAX_DECIMALS:
         decimals += 1
-    return f"{spell(value, decimals)} ({spell(low, decimals)} to {spell(high, decimals)})"
+    return (
+        f"{formatted(value, decimals)} ({formatted(low, decimals)} to {formatted(high, decimals)})"
+    )

@@ -17,7 +17,7 @@ _REWRITES = (
     (r"[\u2010-\u2013\u2212\ufe63\uff0d]|\b[Nn]egative (?=[$\d])", "-"),
     (r"[¢£¥\u20a0-\u20bf]|\\\$|\b(?:USD|EUR|GBP|Rs\.?)(?=\d)", "$"),
     (r"(?<=\d)(?:['\u2019\u00a0\u2009\u202f]|\{,\}|\\,|,\\!)(?=\d{3}\b)", "_"),
-    # A plain space may also part two numbers, as in print(5, 100), so that case is left alone.
+    # A plain space may also separate two numbers, as in print(5, 100), so that case is left alone.
     (r"(?<![\d.])\d{1,3}(?:(?: \d{3}){2,9}| 0\d\d)\b", lambda m: m[0].replace(" ", "_")),
     (r"(?<!\w)_{1,2}(?=[-$\d])", ""),  # Emphasis in Markdown.
     (r"Fraction\((-?\d+), ?(\d+)\)", r"\1/\2"),
@@ -36,8 +36,8 @@ _DECIMAL = r"""
     (?: e[-+]?\d+ )?
 """
 _NUMBER = rf"""
-    \$? (?P<sign> (?<![a-z\d)\]%-]) - | \+ )? \$?  # After a word or a number, "-" is no minus.
-    (?<![a-z_^]) (?<!\^-) (?!(?<=\d)\d)  # The digits of float64 and m^2 are no numbers.
+    \$? (?P<sign> (?<![a-z\d)\]%-]) - | \+ )? \$?  # After a word or a number, "-" is a hyphen.
+    (?<![a-z_^]) (?<!\^-) (?!(?<=\d)\d)  # The digits of float64 and m^2 are not numbers.
     (?: (?-i: nan | NaN | inf | Infinity | ∞ ) (?![a-z])
       | (?: {_DECIMAL} [-+] )? {_DECIMAL} j \b  # Complex.
       | (?P<prefixed> (?-i: 0x[0-9a-fA-F]+ | 0o[0-7]+ | 0b[01]+ ) ) \b

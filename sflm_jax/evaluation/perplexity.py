@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.stats
 from jaxtyping import Bool, Float, Int
 from tqdm.auto import tqdm
 
@@ -18,8 +17,8 @@ from sflm_jax.inputs.tokenizer import Ids, Tokenizer
 SHORTEST_PADDED_LENGTH = 64
 EOS, PAD = "<|endoftext|>", "[PAD]"  # As the authors' GPT-2 tokenizer spells them.
 
-# The authors decode with transformers 4.45, which by default closes these gaps, in this order.
-_GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# The authors decode with transformers 4.45, which removes these spaces, in this order.
+_REMOVED_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,8 +38,8 @@ def judged_text(tokenizer: Tokenizer, ids: Ids) -> str:
         run = list(group)
         text += name * len(run) if name else tokenizer.spell(run).removeprefix(lead)
         lead = tokenizer.lead * (name == EOS)
-    for gap in _GAPS:
-        text = text.replace(gap, gap.strip())
+    for spaced in _REMOVED_SPACES:
+        text = text.replace(spaced, spaced.strip())
     return text
 
 
@@ -111,7 +110,7 @@ def summarise(
             "Generate longer samples."
         )
     low, high = intervals.bootstrap_ratio(scores.nll[scored], scores.targets[scored])
-    # No perplexity is below 1. Equal samples can differ by rounding, which is no spread.
+    # No perplexity is below 1. Equal samples can differ by rounding, so ignore a tiny spread.
     ends = {"_low": max(low, 0), "_high": high} if high - low > 1e-5 else {}
     logs = {"": scores.nll.sum() / scores.targets.sum(), **ends}
     return {
@@ -123,8 +122,8 @@ def summarise(
 
 def unigram_entropy(rows: Sequence[Sequence[int]] | Int[np.ndarray, "texts length"]) -> float:
     """Of each row's own token frequencies, in nats, averaged over the rows."""
-    frequencies = (np.unique(np.asarray(row), return_counts=True)[1] for row in rows)
-    return float(np.mean([scipy.stats.entropy(counts) for counts in frequencies]))
+    shares = (np.unique_counts(np.asarray(row)).counts / len(row) for row in rows)
+    return float(np.mean([share @ np.log(1 / share) for share in shares]))
 
 
 def _target_mask(row: Int[np.ndarray, " n"], eos: int) -> Bool[np.ndarray, " n-1"]:

@@ -15,8 +15,8 @@ import statistics
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-import pydantic_monty as monty
 from tqdm.auto import tqdm
 
 from sflm_jax.errors import UserError
@@ -45,6 +45,8 @@ class Outcome:
 
 def run(scripts: Sequence[str], *, seconds: float) -> list[Outcome]:
     """Runs each script in a fresh interpreter in a worker process, for at most `seconds`."""
+    import pydantic_monty as monty
+
     if not 0 < seconds < float("inf"):
         raise UserError(f"The time limit is {seconds} seconds. Give a positive, finite number.")
     workers = min(os.cpu_count() or 1, MAX_WORKERS)
@@ -61,12 +63,14 @@ def run(scripts: Sequence[str], *, seconds: float) -> list[Outcome]:
         return list(tqdm(outcomes, "Running programs", len(scripts), leave=False, delay=1))
 
 
-def _run_one(pool: monty.Monty, seconds: float, script: str) -> Outcome:
+def _run_one(pool: Any, seconds: float, script: str) -> Outcome:
+    import pydantic_monty as monty
+
     printed = monty.CollectString(PRINTED_BYTES)
     try:
         with pool.checkout(
             limits={"max_feed_duration_secs": seconds, "max_memory": MEMORY_BYTES},
-            # Sleep would not count towards the time limit, and chance would change verdicts.
+            # Sleep would not count towards the time limit, and randomness would change verdicts.
             os_policy={"sleep": "zero", "random_start": {"seed": 0}},
         ) as session:
             value = session.feed_run(script, print_callback=printed)

@@ -2,8 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-
-import fsspec
+from typing import Any
 
 from sflm_jax.errors import TransientError, UserError, first_line
 from sflm_jax.runtime.paths import PathLike
@@ -11,11 +10,13 @@ from sflm_jax.runtime.retries import is_transient
 
 
 @contextlib.contextmanager
-def bucket(path: PathLike) -> Iterator[fsspec.AbstractFileSystem]:
-    """Google Cloud Storage, with any failure to reach `path` explained."""
+def bucket(path: PathLike) -> Iterator[Any]:
+    """Gives the fsspec file system, and explains any failure to reach `path`."""
+    import fsspec
+
     try:
         yield fsspec.filesystem("gs")
-    except Exception as error:  # Those of gcsfs, google-auth and aiohttp share no other base.
+    except Exception as error:  # The errors of gcsfs, google-auth and aiohttp share no other base.
         if is_transient(error):  # gcsfs has already retried the request, with back-off.
             raise TransientError(f"Cannot read {path} ({first_line(error)}).") from error
         if isinstance(error, UserError):

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sflm_jax.inputs.formats import Fragment, Record
+from sflm_jax.inputs.records import Fragment, Record
 from sflm_jax.inputs.tokenizer import Tokenizer
 
 _PIECE = 2**16  # Characters.
-_CONTEXT = 2**9  # Characters on each side of a cut that are taken to decide the tokens there.
+_CONTEXT = 2**9  # Characters on each side of a cut. Text further away is assumed not to matter.
 _UP_TO_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 def pieces(tokenizer: Tokenizer, records: Iterable[Record]) -> Iterator[Record]:
-    """Documents ready to tokenise. Every piece of one but its last is a Fragment."""
+    """Pieces to tokenise. All but the last piece of each document are Fragments."""
     rest, inside_document = "", False
     for (text,) in records:
         rest = rest if inside_document else tokenizer.lead
@@ -43,7 +43,7 @@ def _find_cut(tokenizer: Tokenizer, text: str) -> int:
             left, tokenizer.encode_batch([text[start:cut]])[0]
         ):
             return cut
-    # A token as long as the context, or an unknown word. Any loss is found when checking the ids.
+    # No cut is safe, as inside a huge token or an unknown word. `losses` reports any damage.
     return _PIECE
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterator
 
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.buckets import bucket
-from sflm_jax.runtime.paths import PathLike, resolve
+from sflm_jax.runtime.paths import PathLike, is_remote, resolve
 
 # What a run writes in its folder.
-_OF_A_RUN = (
+_RUN_FILES = (
     "run.json",
     "metrics*.jsonl",
     "report.html",
@@ -30,10 +30,11 @@ def list_files(path: str, skipped: Collection[PathLike] = ()) -> tuple[bool, dic
 
     Wildcards do not enter runs, exports or the `skipped` folders.
     """
+    folders = {_canonical(os.fspath(resolve(folder))) for folder in skipped}
     if path.startswith("gs://"):
-        return _list_bucket(path, {os.fspath(resolve(folder)) for folder in skipped})
+        return _list_bucket(path, folders)
     name = os.path.expanduser(path)
-    is_folder, folders = os.path.isdir(name), {os.path.realpath(resolve(f)) for f in skipped}
+    is_folder = os.path.isdir(name)
     try:
         if os.path.isfile(name):
             files = [name]
@@ -52,12 +53,12 @@ def list_files(path: str, skipped: Collection[PathLike] = ()) -> tuple[bool, dic
 
 def identity(file: str) -> str:
     stat = os.stat(file)
-    # Unlike mtime, ctime cannot be set back, so `cp -p` over a file does not pass unseen.
+    # Unlike mtime, ctime cannot be set back, so `cp -p` over a file is noticed.
     return f"{os.path.realpath(file)} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
 def _expand(path: str, parts: list[str], skipped: set[str]) -> Iterator[str]:
-    """Like `glob`, which however passes over unreadable folders and broken links in silence."""
+    """Like `glob`, but an unreadable folder or a broken link raises an error."""
     if not parts:
         if os.path.isfile(path):
             yield path
@@ -68,26 +69,20 @@ def _expand(path: str, parts: list[str], skipped: set[str]) -> Iterator[str]:
             os.lstat(inside := os.path.join(path, part) or ".")
         except (FileNotFoundError, NotADirectoryError):
             return
-        os.stat(inside)
+        os.stat(inside)  # Raises for a broken link.
         yield from _expand(inside, rest, skipped)
     elif os.path.isdir(path or "."):
         names = fnmatch.filter(os.listdir(path or "."), part)
-        is_run = _is_run(path, os.path.exists)
-        if os.path.exists(os.path.join(path, "tokenizer.json")):
-            names = [name for name in names if name not in ("merges.txt", "vocab.txt")]
         if part == "**":
             yield from _expand(path, rest or ["*"], skipped)
-            # A link back to this folder would never end.
+            # Skip links back to this folder, which would recurse for ever.
             rest, skipped = parts, skipped | {os.path.realpath(path)}
         for name in names:
-            if (name[0] == "." and part[0] != ".") or (is_run and _belongs_to_run(name)):
+            is_folder = os.path.isdir(inside := os.path.join(path, name))
+            is_hidden = name[0] == "." and part[0] != "."
+            if is_hidden or _is_excluded(inside, is_folder, os.path.exists, skipped):
                 continue
-            os.stat(inside := os.path.join(path, name))
-            is_folder = os.path.isdir(inside)
-            if is_folder and (
-                os.path.realpath(inside) in skipped or _is_ours(inside, os.path.exists)
-            ):
-                continue
+            os.stat(inside)  # Raises for a broken link.
             if is_folder or not rest:
                 yield from _expand(inside, rest, skipped)
 
@@ -110,11 +105,8 @@ def _list_bucket(path: str, skipped: set[str]) -> tuple[bool, dict[str, str]]:
 
         def is_data(url: str) -> bool:
             steps = url.split("/")
-            root, *folders = ("/".join(steps[:end]) for end in range(named, len(steps)))
-            return not (
-                (_belongs_to_run(steps[named]) and _is_run(root, exists))
-                or any(folder in skipped or _is_ours(folder, exists) for folder in folders)
-            )
+            paths = ("/".join(steps[: end + 1]) for end in range(named, len(steps)))
+            return not any(_is_excluded(each, each != url, exists, skipped) for each in paths)
 
         return is_folder, {
             f"gs://{name}": f"gs://{name} {info['generation']}"
@@ -126,15 +118,24 @@ def _list_bucket(path: str, skipped: set[str]) -> tuple[bool, dict[str, str]]:
         }
 
 
-def _is_run(folder: str, exists: Callable[[str], bool]) -> bool:
-    # Other programs write a run.json too.
-    others = (posixpath.join(folder, name) for name in ("metrics.jsonl", "checkpoints"))
-    return exists(posixpath.join(folder, "run.json")) and any(map(exists, others))
+def _is_excluded(
+    path: str, is_folder: bool, exists: Callable[[str], bool], skipped: set[str]
+) -> bool:
+    """Whether wildcards skip this: a run, an export, a `skipped` folder or a tokenizer's file."""
+
+    def has(folder: str, *names: str) -> bool:
+        return any(exists(posixpath.join(folder, name)) for name in names)
+
+    def is_run(folder: str) -> bool:  # Other programs write a run.json too.
+        return has(folder, "run.json") and has(folder, "metrics.jsonl", "checkpoints")
+
+    parent, name = posixpath.split(path)
+    if name in ("merges.txt", "vocab.txt") and has(parent, "tokenizer.json"):
+        return True
+    if any(fnmatch.fnmatchcase(name, pattern) for pattern in _RUN_FILES) and is_run(parent):
+        return True
+    return is_folder and (_canonical(path) in skipped or is_run(path) or has(path, "sflm_jax.json"))
 
 
-def _is_ours(folder: str, exists: Callable[[str], bool]) -> bool:
-    return _is_run(folder, exists) or exists(posixpath.join(folder, "sflm_jax.json"))
-
-
-def _belongs_to_run(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _OF_A_RUN)
+def _canonical(path: str) -> str:
+    return path if is_remote(path) else os.path.realpath(path)

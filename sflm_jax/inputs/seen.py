@@ -1,4 +1,4 @@
-"""Hashes of what a model was trained on, by which any data can be checked for overlap with it.
+"""Hashes of a model's training data, used to check other data for overlap with it.
 
 Checkpoints and exports hold these hashes, so the way they are computed must never change.
 """
@@ -25,19 +25,18 @@ def _no_hashes() -> Hashes:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Seen:
-    """One set of training data. The arrays are sorted."""
+    """The hashes of one training set. The arrays are sorted."""
 
-    examples: Hashes  # Of documents and their lines, of pairs' prompts, or of Sudoku solutions.
-    passages: Hashes = dataclasses.field(default_factory=_no_hashes)  # Text: those up to `limit`.
-    # The passages and lines that are frequent.
-    boilerplate: Hashes = dataclasses.field(default_factory=_no_hashes)
-    limit: int = 0
-    excused: Hashes = dataclasses.field(default_factory=_no_hashes)  # Not stored.
+    examples: Hashes  # Of whole examples, or of the part that a task identifies them by.
+    passages: Hashes = dataclasses.field(default_factory=_no_hashes)
+    boilerplate: Hashes = dataclasses.field(default_factory=_no_hashes)  # Frequent passages, lines.
+    limit: int = 0  # Passages are sampled by keeping the hashes up to this value.
+    excused: Hashes = dataclasses.field(default_factory=_no_hashes)  # Not overlap. Never stored.
 
     ARRAYS = ("examples", "passages", "boilerplate")
 
     def excusing_boilerplate(self) -> "Seen":
-        """For the corpus's own validation split: its headers recur in any fresh sample of it."""
+        """Ignores boilerplate: headers recur in a corpus's validation split without any leak."""
         return dataclasses.replace(self, excused=self.boilerplate)
 
 
@@ -75,7 +74,7 @@ def has_passages(
 ) -> Bool[np.ndarray, " n"]:
     """For each of tokens[start:stop], whether it lies in a passage that was seen.
 
-    What lies between two sampled passages counts as seen if either of them was.
+    Tokens between two sampled passages count as seen if either passage was.
     """
     found, before = np.zeros(stop - start, bool), min(start, PASSAGE - 1)
     tokens = tokens[start - before : stop + PASSAGE - 1]
@@ -88,7 +87,8 @@ def has_passages(
             marks = np.zeros((2, len(tokens)), bool)
             marks[0, : 1 - PASSAGE] = (np.append(hits, False) | np.append(False, hits)).repeat(gaps)
             marks[:, places] = hits, is_excused
-            for shift in 2 ** np.arange(int(np.log2(PASSAGE))):  # From its start to all of it.
+            # Extend each mark from a passage's first token to all its tokens.
+            for shift in 2 ** np.arange(int(np.log2(PASSAGE))):
                 marks[:, shift:] |= marks[:, :-shift]
             found |= (marks[0] & ~marks[1])[before:][: len(found)]
     return found

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.formats import Fragment, Record, Source
+from sflm_jax.inputs.records import Fragment, Record, Source
 from sflm_jax.inputs.sources import find_sources
 from sflm_jax.runtime.paths import PathLike, is_remote
 
@@ -27,7 +27,7 @@ _SPLIT_NAMES = re.compile(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NotData:
-    """What a run uses for other ends, and so must not train on."""
+    """Folders that a run writes to and files that it is evaluated on. It trains on neither."""
 
     folders: Sequence[PathLike] = ()
     evaluated: Sequence[str] = ()  # Paths as `data.path` takes them.
@@ -35,24 +35,26 @@ class NotData:
 
 def training_sources(path: str, not_data: NotData) -> list[Source]:
     evaluated = [source for name in not_data.evaluated for source in find_sources(name)]
-    named = _split_names(os.path.expanduser(path))  # A split that is asked for is wanted.
+    named = _split_names(os.path.expanduser(path))  # A split named in the path is trained on.
     kept, reserved = [], []
     for source in find_sources(path, not_data.folders):
-        if _split_names(source.name) - named or any(_same(source, other) for other in evaluated):
+        if _split_names(source.name) - named or any(
+            _same_file(source, other) for other in evaluated
+        ):
             reserved.append(source.name)
         else:
             kept.append(source)
     if not kept:
         raise UserError(
             f"{path} holds only test data, such as {reserved[0]}, which is named as a test or "
-            "validation split or by eval.gsm8k. Name a training file in data.path."
+            "validation split or is set to be evaluated on. Name a training file in data.path."
         )
     if reserved:
         _log.warning("Not training on %d test file(s): %s", len(reserved), ", ".join(reserved[:5]))
-    return _once_each(kept)
+    return _without_copies(kept)
 
 
-def _same(one: Source, other: Source) -> bool:
+def _same_file(one: Source, other: Source) -> bool:
     local = not (is_remote(one.name) or is_remote(other.name))
     return filecmp.cmp(one.name, other.name, False) if local else one.identity == other.identity
 
@@ -62,13 +64,13 @@ def _split_names(name: str) -> collections.Counter[str]:
     return collections.Counter(_SPLIT_NAMES.findall(words))
 
 
-def _once_each(sources: list[Source]) -> list[Source]:
-    """A source with the same records as an earlier one gives none. Read them in order.
+def _without_copies(sources: list[Source]) -> list[Source]:
+    """Makes each source that repeats an earlier one give no records. Read the results in order.
 
     Only sources that start with the same record are compared in full.
     """
     # By a hash of the first record: the first source that starts with it.
-    first_by_opening: dict[int, int] = {}
+    first_by_start: dict[int, int] = {}
     first_by_content: dict[int, int] = {}
     checked = 0
 
@@ -81,13 +83,13 @@ def _once_each(sources: list[Source]) -> list[Source]:
 
     def unless_copy(index: int, columns: tuple[str, ...]) -> Iterator[Record] | None:
         records = sources[index].read(columns)
-        if (opening := next(records, None)) is None:
+        if (start := next(records, None)) is None:
             return records
-        if (first := first_by_opening.setdefault(hash(opening), index)) != index:
+        if (first := first_by_start.setdefault(hash(start), index)) != index:
             original(first, columns)
             if original(index, columns) != index:
                 return None
-        return itertools.chain([opening], records)
+        return itertools.chain([start], records)
 
     def read(index: int, columns: Sequence[str]) -> Iterator[Record]:
         nonlocal checked

@@ -21,7 +21,7 @@ _READ_BYTES = 2**18
 
 
 class Shard:
-    """What was appended after the last `commit` is dropped when writing resumes."""
+    """When writing resumes, anything appended after the last `commit` is dropped."""
 
     def __init__(self, directory: Path, *, verify: bool = True) -> None:
         """A damaged shard opens as an empty one, so that it is made again."""
@@ -33,7 +33,7 @@ class Shard:
             version = manifest["format"]
             if version == FORMAT:
                 self.arrays: dict[str, dict[str, Any]] = manifest["arrays"]
-                self.progress: dict[str, Any] = manifest["progress"]  # The builder's own notes.
+                self.progress: dict[str, Any] = manifest["progress"]  # Set by the writer.
                 self.complete: bool = manifest["complete"]
                 intact = not verify or all(map(self._is_intact, self.arrays))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -97,9 +97,9 @@ def digest(value: Any) -> str:
 
 
 def complete_shards(cache: Path, task: str) -> Iterator[Shard]:
-    """Those of a task in the cache, not yet verified."""
+    """The cache's complete shards for a task. Their checksums are not verified."""
     for directory in sorted(cache.glob(f"{task}-v{FORMAT}-*")):
-        with contextlib.suppress(OSError, UserError):  # Another user's, or a later release's.
+        with contextlib.suppress(OSError, UserError):  # Unreadable, or of a newer format.
             if (shard := Shard(directory, verify=False)).complete:
                 yield shard
 

@@ -1,4 +1,4 @@
-"""Turns `data.path` into an ordered list of things to read."""
+"""Resolves `data.path` into an ordered list of sources."""
 
 import functools
 import logging
@@ -7,16 +7,17 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 
 from sflm_jax.errors import TransientError, UserError, first_line
-from sflm_jax.inputs.formats import Fragment, Record, Source, is_data_file, read_file, select
+from sflm_jax.inputs.formats import is_data_file, read_file
+from sflm_jax.inputs.hub_datasets import dataset_sources
 from sflm_jax.inputs.listing import identity, list_files
-from sflm_jax.runtime import hub
+from sflm_jax.inputs.records import Fragment, Record, Source, select
 from sflm_jax.runtime.paths import PathLike
 from sflm_jax.runtime.retries import retrying
 
 
 def find_sources(path: str, skipped: Collection[PathLike] = ()) -> list[Source]:
     if path.startswith("hf://datasets/"):
-        return hub.dataset_sources(path)
+        return dataset_sources(path)
     if path.startswith("tfds://"):
         return [_tfds_source(path)]
     is_folder, identities = list_files(path, skipped)

@@ -1,6 +1,8 @@
 """Opens a file on disk or in a bucket, as bytes or as text, and explains any failure."""
 
+import bz2
 import contextlib
+import gzip
 import io
 import lzma
 import os
@@ -10,19 +12,16 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, BinaryIO, TextIO
 
-import fsspec.compression
-
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.buckets import bucket
 from sflm_jax.runtime.paths import PathLike
 
 if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
+    from compression import zstd
 else:
-    from backports.zstd import ZstdError
+    from backports import zstd
 
-# Not .zip, of which fsspec would read the first member alone.
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd, ".zstd": zstd}
 
 
 @contextlib.contextmanager
@@ -36,7 +35,7 @@ def open_bytes(path: PathLike) -> Iterator[Any]:
         else:
             with open(os.path.expanduser(path), "rb") as local:
                 yield local
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(
             f"Cannot read {path}: {reason}. Check the name, and that the file is whole."
@@ -50,8 +49,8 @@ def open_text(path: PathLike) -> Iterator[TextIO]:
         if compression := COMPRESSIONS.get(PurePath(path).suffix.lower()):
             if not file.peek(1):  # gzip would accept it.
                 raise EOFError("the archive has no bytes")
-            file = fsspec.compression.compr[compression](file, mode="rb")
-            if compression in ("bz2", "xz"):
+            file = compression.open(file)
+            if compression in (bz2, lzma):
                 # Otherwise Python takes a damaged later stream for the end of the file.
                 file._buffer.raw._trailing_error = ()
         with as_text(file, path) as text:
@@ -77,7 +76,7 @@ def not_text(cause: str) -> UserError:
 
 
 class _BucketFile(io.RawIOBase):
-    """Reads under `bucket`, so that a network fault is never taken for damage, or the reverse."""
+    """Wraps each read in `bucket`, to tell network errors from damaged content."""
 
     def __init__(self, file: BinaryIO, path: PathLike) -> None:
         self._file, self._path = file, path

@@ -1,4 +1,4 @@
-"""Loads a tokenizer, and wraps it so that a text's ids spell exactly that text."""
+"""Loads a tokenizer, and wraps it so that a text's ids decode to exactly that text."""
 
 import functools
 import itertools
@@ -38,9 +38,9 @@ _BYTES = json.dumps(
 class Tokenizer:
     """A `tokenizer.json` with a boundary token (BOS and EOS in one) and a padding token.
 
-    SentencePiece and WordPiece spell a document as if a space came first. That space is `lead`.
-    The caller adds it before encoding, and decoding removes it where a document begins. So `encode`
-    and `spell` serve anywhere in a document.
+    SentencePiece and WordPiece encode a document as if it began with a space. `lead` is that
+    space, or "". The caller adds it before encoding, and decoding removes it at a document's start,
+    so that `encode` and `spell` work on any part of a document.
     """
 
     def __init__(self, text: str) -> None:
@@ -54,22 +54,25 @@ class Tokenizer:
             pipeline.hide_special_tokens(saved, [boundary, _PAD])
         prepended = pipeline.keep_edges(saved)
         pipeline.keep_words_whole(saved)
-        self._encoder = Encoder(saved, [boundary + self._suffix, _PAD + self._suffix])
+        ours = [boundary + self._suffix, _PAD + self._suffix]
+        self._encoder = Encoder(saved, ours)
         self._library = self._encoder.library
-        ids, tokens = self._library.get_vocab(), self._library.get_added_tokens_decoder()
+        ids = self._library.get_vocab()
         self.size = max(ids.values()) + 1
-        self.boundary, self.pad = ids[boundary + self._suffix], ids[_PAD + self._suffix]
-        self.special = frozenset(number for number, token in tokens.items() if token.special)
+        self.boundary, self.pad = (ids[name] for name in ours)
+        tokens = {token["content"]: token["special"] for token in saved.get("added_tokens", [])}
+        tokens |= dict.fromkeys(ours, True)
+        self.special = frozenset(ids[name] for name, special in tokens.items() if special)
         self._plain = frozenset(ids.values()) - self.special
         self._pad_length = len(self._library.decode([self.pad], False))
         self.lead = " " * (prepended or " " in self._library.decode([self.pad] * 2, False))
-        # No token spells more characters than this.
+        # No token's text has more characters than this.
         self.longest = len(self.lead) + max(len(t) for t, n in ids.items() if n in self._plain)
 
         # A byte-level model can lose only the bytes that it lacks, unless an added token swallows
         # a space or merges build a special one. None means that anything may be lost.
         self._absent_bytes = None
-        probes = [f"{space}{t.content}{space}" for t in tokens.values() for space in ("", " ")]
+        probes = [f"{space}{name}{space}" for name in tokens for space in ("", " ")]
         if (
             pipeline.passes_bytes_through(saved)
             and list(map(self.spell, self.encode_batch(probes))) == probes
@@ -77,7 +80,7 @@ class Tokenizer:
             self._absent_bytes = [byte for t, byte in _BYTE_IDS.items() if t not in ids]
 
     def encode(self, text: str, *, new_word: bool = False) -> list[int]:
-        """Refuses a text that its ids do not spell. With `new_word`, `lead` may come first."""
+        """Refuses a text that does not decode back. `new_word` allows `lead` to be added."""
         try:
             text.encode()
         except UnicodeError:  # As when a terminal passes an argument in another encoding.

@@ -1,4 +1,4 @@
-"""How the processes of a run meet, wait for each other and end together.
+"""Starts, synchronises and stops the processes of a run on several hosts.
 
 They talk through JAX's coordinator. Unlike a collective, it has no time limit of its own, and it
 knows which hosts are alive.
@@ -18,16 +18,16 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public way to its coordinator.
+from jax._src.distributed import global_state  # JAX has no public API for its coordinator.
 
 from sflm_jax.errors import TRY_AGAIN, TransientError, UserError, first_line
 
 _JOIN_SECONDS = 3600  # Until a host has joined, nobody can tell whether it is slow or dead.
 _FOREVER_MS = 2**31 - 1  # 24 days.
 _GRACE_SECONDS = 2
-_ENDED = "sflm_jax/ended"  # Empty after success, or else says which host failed.
-_meetings = itertools.count()
-_leaving = threading.Lock()
+_ENDED = "sflm_jax/ended"  # This key is set to "" on success, or says which host failed.
+_barrier_numbers = itertools.count()
+_exiting = threading.Lock()
 
 
 def join(coordinator: str | None, count: int | None, index: int | None) -> None:
@@ -38,7 +38,9 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
         options["cluster_detection_method"] = "deactivate"
         options["coordinator_bind_address"] = coordinator if _is_loopback(coordinator) else None
     try:
-        _wait(lambda: jax.distributed.initialize(coordinator, count, index, **options))
+        _wait_interruptibly(
+            lambda: jax.distributed.initialize(coordinator, count, index, **options)
+        )
     except ValueError as error:
         problem = "Cannot join" if coordinator else "--distributed found no TPU pod or Slurm job"
         raise UserError(
@@ -52,8 +54,8 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
 def wait_for_hosts() -> None:
     """Call it on every host after work that each does alone, such as a download."""
     if jax.distributed.is_initialized():
-        name = f"sflm_jax/meeting/{next(_meetings)}"
-        _wait(lambda: _coordinator().wait_at_barrier(name, _FOREVER_MS))
+        name = f"sflm_jax/meeting/{next(_barrier_numbers)}"
+        _wait_interruptibly(lambda: _coordinator().wait_at_barrier(name, _FOREVER_MS))
 
 
 def finish() -> None:
@@ -64,8 +66,8 @@ def finish() -> None:
 
 
 def fail(status: int, message: str) -> NoReturn:
-    """Exits, and has the others exit too. An orderly exit would wait for them to finish."""
-    with _leaving:
+    """Exits at once and stops the other hosts. A normal exit would wait for them."""
+    with _exiting:
         try:
             _on_abort(status)
             print(message, file=sys.stderr, flush=True)
@@ -74,7 +76,7 @@ def fail(status: int, message: str) -> NoReturn:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     reason = f"Host {global_state.process_id} stopped with status {status}."
                     _coordinator().key_value_set(_ENDED, reason)
-                # The first host holds the coordinator, which must stay until all have heard.
+                # Host 0 runs the coordinator, so it must stay until all hosts have the reason.
                 _coordinator().wait_at_barrier("sflm_jax/leaving", 3000 * _GRACE_SECONDS)
         finally:
             os._exit(status)
@@ -107,7 +109,7 @@ def _is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
-def _wait(call: Callable[[], object]) -> None:
+def _wait_interruptibly(call: Callable[[], object]) -> None:
     """Blocks in another thread, so that this one can handle signals."""
     outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
 
@@ -123,11 +125,11 @@ def _wait(call: Callable[[], object]) -> None:
         outcome.result()
     except jax.errors.JaxRuntimeError as error:
         raise TransientError(first_line(error)) from error
-    if not _leaving.locked():
+    if not _exiting.locked():
         _on_abort(None)
 
 
-_handlers: dict[int, Any] = {}  # C keeps no reference to them.
+_abort_handlers: dict[int, Any] = {}  # Keeps the ctypes callbacks from being garbage collected.
 
 
 def _on_abort(status: int | None) -> None:
@@ -138,5 +140,5 @@ def _on_abort(status: int | None) -> None:
     handler = None
     if status is not None:
         exits = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: os._exit(status))
-        handler = _handlers.setdefault(status, exits)
+        handler = _abort_handlers.setdefault(status, exits)
     ctypes.CDLL(None).signal(signal.SIGABRT, handler)

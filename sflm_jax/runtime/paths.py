@@ -1,4 +1,4 @@
-"""Where things are kept."""
+"""Paths on disk and in buckets, and the cache folder."""
 
 import os
 import pathlib
@@ -21,14 +21,14 @@ def is_remote(path: PathLike) -> bool:
 
 
 def resolve(path: PathLike) -> epath.Path:
-    """An absolute local path, or a bucket's."""
+    """Makes a local path absolute, and leaves a URL as it is."""
     return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
 
 
 def write_atomically(path: epath.Path, content: str | bytes) -> None:
-    """After a kill, the file holds either the old content or the new. A bucket's always do."""
+    """After a kill, the file holds either the old content or the new."""
     data = content.encode() if isinstance(content, str) else content
-    if is_remote(path):  # A bucket needs no folders.
+    if is_remote(path):  # Writes to a bucket are atomic, and need no folders.
         retrying(f"write {path}", lambda: path.write_bytes(data))
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Tells network faults that pass from those that stay, and retries the first kind."""
+"""Tells transient network errors from permanent ones, and retries the transient ones."""
 
 import itertools
 import logging
@@ -32,8 +32,8 @@ _NETWORK_ERRORS = {
 }
 # These derive from the classes above, but say nothing about the network.
 _LOCAL_ERRORS = {"BrokenPipeError", "OfflineModeIsEnabled", "Timeout"}  # The last is filelock's.
-# TensorStore, XLA, TFDS and the hub's check of a file's size have only their messages.
-_PASSING = re.compile(
+# TensorStore, XLA, TFDS and the hub's check of a file's size can be told only by their messages.
+_TRANSIENT = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):|\b(Gloo|NCCL) |^Consistency check failed"
     r"|HTTP code: (5\d\d|429)\b"
 )
@@ -44,7 +44,7 @@ def is_transient(error: BaseException) -> bool:
     """Whether an outage, a time-out or a broken connection caused `error`, however wrapped."""
     causes = list(_causes(error))
     bad_certificate = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes)
-    return any(map(_passes, causes)) and not bad_certificate
+    return any(map(_looks_transient, causes)) and not bad_certificate
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -54,17 +54,17 @@ def is_refusal(error: BaseException) -> bool:
 
 def retrying(what: str, call: Callable[[], T]) -> T:
     """Repeats `call` through transient faults for two minutes, then raises TransientError."""
-    patience = os.environ.get("SFLM_JAX_RETRY_SECONDS") or "120"
-    if not patience.isdecimal():
-        raise UserError(f"$SFLM_JAX_RETRY_SECONDS={patience} is not a whole number of seconds.")
-    deadline, attempts = time.monotonic() + int(patience), itertools.count()
+    seconds = os.environ.get("SFLM_JAX_RETRY_SECONDS") or "120"
+    if not seconds.isdecimal():
+        raise UserError(f"$SFLM_JAX_RETRY_SECONDS={seconds} is not a whole number of seconds.")
+    deadline, attempts = time.monotonic() + int(seconds), itertools.count()
     while True:
         try:
             return call()
         except Exception as error:
             if not is_transient(error):
                 raise
-            fault = f"Cannot {what} ({first_line(next(filter(_passes, _causes(error))))})."
+            fault = f"Cannot {what} ({first_line(next(filter(_looks_transient, _causes(error))))})."
             if (left := deadline - time.monotonic()) <= 0:
                 raise TransientError(fault) from error
         # The random factor keeps many hosts from asking again at the same moment.
@@ -81,7 +81,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _passes(error: BaseException) -> bool:
+def _looks_transient(error: BaseException) -> bool:
     if isinstance(error, TransientError | UserError):  # A UserError may quote the user's text.
         return isinstance(error, TransientError)
     if status := _status(error):
@@ -89,11 +89,11 @@ def _passes(error: BaseException) -> bool:
     if type(error).__name__ in _LOCAL_ERRORS:
         return False
     names = {kind.__name__ for kind in type(error).__mro__}
-    return bool(names & _NETWORK_ERRORS or _PASSING.search(str(error)))
+    return bool(names & _NETWORK_ERRORS or _TRANSIENT.search(str(error)))
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP error, which httpx and requests keep in one place, gcsfs and urllib in another."""
+    """The HTTP error status: httpx and requests have it in `response`, gcsfs in `code`."""
     response = getattr(error, "response", None)
     status = getattr(response, "status_code", None) or getattr(error, "code", None)
     return status if isinstance(status, int) and status >= 400 else None

@@ -26,7 +26,7 @@ _DTYPES = {
 
 
 class Record(dict[Any, Any]):
-    """Stands in for every class, function and object that a pickle names or makes.
+    """A harmless placeholder for every class, function and object in a pickle.
 
     It accepts whatever a pickle can do to an object, and keeps only its items and its state.
     """
@@ -58,9 +58,9 @@ class Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Unpickler(pickle._Unpickler):  # Unlike the one in C, it lets a record act as a class.
+class _Unpickler(pickle._Unpickler):  # The C unpickler rejects a Record as a class.
     def find_class(self, module: str, name: str) -> Any:
-        # Each answer is a fresh object or a built-in, so a file cannot alter shared state.
+        # Each result is a fresh object or a built-in, so a file cannot alter shared state.
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):

@@ -31,7 +31,7 @@ def stopping_on_signals() -> Iterator[None]:
     """
     received: list[int] = []
     timer = threading.Timer(_UNWIND_SECONDS, lambda: os._exit(128 + received[0]))
-    report = sys.unraisablehook
+    previous_hook = sys.unraisablehook
 
     def stop(number: int, _: object) -> None:
         received.append(number)
@@ -39,17 +39,17 @@ def stopping_on_signals() -> Iterator[None]:
             timer.start()
         raise Stopped(number)
 
-    def dropped(event: Any) -> None:
+    def exit_if_dropped(event: Any) -> None:
         if isinstance(event.exc_value, Stopped):
             os._exit(128 + event.exc_value.signal)
-        report(event)
+        previous_hook(event)
 
-    sys.unraisablehook = dropped
+    sys.unraisablehook = exit_if_dropped
     try:
         with _handling(stop):
             yield
     finally:
-        sys.unraisablehook = report
+        sys.unraisablehook = previous_hook
         timer.cancel()
         if received:
             # JAX's own clean-up crashes if a compilation is still running.
@@ -68,22 +68,21 @@ def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
             signal.signal(number, old)
 
 
-class StopRequest:
+class StopRequest(contextlib.ExitStack):
+    """Records a signal, so that the train loop can save a checkpoint before it stops."""
+
     def __init__(self) -> None:
+        super().__init__()
         self.signal: int | None = None
         self._saved_step: int | None = None
-        self._handling = _handling(self._handle)
 
     def __enter__(self) -> Self:
-        self._handling.__enter__()
+        self.enter_context(_handling(self._handle))
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._handling.__exit__(None, None, None)
 
     @contextlib.contextmanager
     def at_once(self, saved_step: int) -> Iterator[None]:
-        """For long work after a checkpoint, which a signal may cut short."""
+        """Inside this block a signal stops the work at once, since `saved_step` is saved."""
         self._saved_step = saved_step
         try:
             if self.signal:

@@ -27,19 +27,19 @@ def check_installed() -> None:
 def open_run(
     project: str, workdir: epath.Path, settings: dict[str, Any], *, resumed: bool
 ) -> Iterator[Any]:
-    """A resumed run goes on in the same W&B run."""
+    """Starts a W&B run, or continues the same one if training is resumed."""
     import wandb
 
-    identity = workdir / "wandb-id"
-    if not (resumed and identity.exists()):
-        paths.write_atomically(identity, uuid.uuid4().hex)
+    id_file = workdir / "wandb-id"
+    if not (resumed and id_file.exists()):
+        paths.write_atomically(id_file, uuid.uuid4().hex)
 
     def start() -> Any:
         try:
             return wandb.init(
                 project=project,
                 name=workdir.name,
-                id=identity.read_text(),
+                id=id_file.read_text(),
                 resume="allow",
                 config=settings,
                 dir=os.fspath(paths.cache_root() if paths.is_remote(workdir) else workdir),

@@ -20,7 +20,7 @@ import pytest
 from sflm_jax import data, sample_mode
 from sflm_jax.data.prompt_files import read_prompts
 from sflm_jax.errors import TransientError, UserError
-from sflm_jax.inputs import formats, streams
+from sflm_jax.inputs import formats, json_files, streams, text_files
 
 TEXTS = ['He said, "no"; twice.', "naïve\t流れ 🙂", "two\n\nparagraphs", "007", "N/A", "a\u2028b"]
 PAIRS = [(text, str(number)) for number, text in enumerate(TEXTS)]
@@ -120,7 +120,7 @@ def test_documents_end_at_boundary_lines_wherever_the_reads_fall(saved, monkeypa
             else:
                 documents[-1] += line + "\n"
         expected = [(d.lstrip("\n").rstrip(),) for d in documents if d.strip()] or [("",)]
-        monkeypatch.setattr(formats, "_FRAGMENT_CHARACTERS", rng.choice([1, 5, 17, 64, 2**16]))
+        monkeypatch.setattr(text_files, "_FRAGMENT_CHARACTERS", rng.choice([1, 5, 17, 64, 2**16]))
         assert list(data.read_records(saved("a.txt", text), ["text"])) == expected
 
 
@@ -242,7 +242,7 @@ def test_a_long_record_takes_memory_in_proportion_up_to_a_limit(saved, monkeypat
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert records == [(text,)] and peak < 12 * len(text)
-    monkeypatch.setattr(formats, "_MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(json_files, "MAX_CHARACTERS", 1000)
     for path in paths[:2]:
         with pytest.raises(UserError, match="more than 1,000 characters"):
             list(formats.read_file(path, ["text"]))

@@ -281,6 +281,8 @@ def test_a_bucket_that_breaks_off_in_a_file_may_be_tried_again(bucket, monkeypat
     ],
 )
 def test_a_bucket_is_read_like_a_disk(bucket, tmp_path, path, expected):
+    not_data = "tok/tokenizer.json tok/vocab.txt run/run.json run/metrics.jsonl run/notes.txt"
+    bucket.objects |= {f"b/corpus/{name}": b"x" for name in not_data.split()}
     for name, content in bucket.objects.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)

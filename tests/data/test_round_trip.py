@@ -15,7 +15,7 @@ from sflm_jax import data, prompts, viewer
 from sflm_jax.data import corpus
 from sflm_jax.errors import UserError
 from sflm_jax.inputs import cutting
-from sflm_jax.inputs.formats import Fragment
+from sflm_jax.inputs.records import Fragment
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
 from sflm_jax.tokens import FREE
 

@@ -19,7 +19,7 @@ import tokenizers
 from sflm_jax import data
 from sflm_jax.data import corpus
 from sflm_jax.errors import UserError
-from sflm_jax.inputs import cutting, formats, shards
+from sflm_jax.inputs import cutting, shards, text_files
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM-135M"
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
@@ -109,7 +109,7 @@ def test_a_single_document_is_split_by_share(prepare, tmp_path):
 def test_a_long_file_read_in_fragments_gives_the_tokens_of_the_whole(
     prepare, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(formats, "_FRAGMENT_CHARACTERS", 64)
+    monkeypatch.setattr(text_files, "_FRAGMENT_CHARACTERS", 64)
     monkeypatch.setattr(cutting, "_PIECE", 1100)
     text = " ".join(documents()).replace("|>", "|>,")  # Alone on a line, it would end a document.
     (path := tmp_path / "book.txt").write_text(text, encoding="utf-8")
@@ -246,9 +246,9 @@ def start_job(chosen, after_append):
 import os, signal, time
 from sflm_jax.data import *
 from sflm_jax.data import corpus
-from sflm_jax.inputs import cutting, formats, shards
+from sflm_jax.inputs import cutting, shards, text_files
 cutting._PIECE, cutting._CONTEXT = 100, 20
-corpus._BLOCK_CHARACTERS, corpus._COMMIT_SECONDS, formats._FRAGMENT_CHARACTERS = 200, 0, 64
+corpus._BLOCK_CHARACTERS, corpus._COMMIT_SECONDS, text_files._FRAGMENT_CHARACTERS = 200, 0, 64
 append, writes = shards.Shard.append, 0
 def counted(shard, name, values):
     global writes

@@ -3,7 +3,7 @@ import pytest
 import scipy.stats
 
 from sflm_jax.errors import UserError
-from sflm_jax.evaluation.intervals import bootstrap, bootstrap_ratio
+from sflm_jax.evaluation.intervals import bootstrap, bootstrap_ratio, wilson
 
 
 def test_the_interval_of_an_accuracy_has_the_binomial_quantiles():
@@ -17,6 +17,14 @@ def test_all_right_or_all_wrong_has_wilsons_width(n):
     width = 1.959964**2 / (n + 1.959964**2)
     assert bootstrap([True] * n) == pytest.approx((1 - width, 1))
     assert bootstrap([False] * n) == pytest.approx((0, width))
+
+
+@pytest.mark.parametrize(("successes", "tries"), [(0, 1), (1, 3), (7, 7), (1999, 2000)])
+def test_wilsons_interval_is_scipys(successes, tries):
+    expected = scipy.stats.binomtest(successes, tries).proportion_ci(method="wilson")
+    assert wilson(successes, tries) == pytest.approx(expected, rel=1e-12)
+    with pytest.raises(UserError, match="is not a share"):
+        wilson(tries + 1, tries)
 
 
 @pytest.mark.parametrize("n", [2, 4])
