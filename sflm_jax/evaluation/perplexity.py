@@ -73,21 +73,14 @@ class Judge:
                 size = min(batch_size, _next_power_of_two(len(indices)))
                 for start in range(0, len(indices), size):
                     batch = indices[start : start + size]
-                    losses = self._losses([rows[index] for index in batch], (size, length))
-                    for index, loss in zip(batch, losses, strict=True):
-                        nll[index] = loss[masks[index]].sum()
+                    tokens = np.zeros((size, length), np.int32)
+                    for slot, index in enumerate(batch):
+                        tokens[slot, : len(rows[index])] = rows[index]
+                    losses = np.asarray(self.model.next_token_nll(jnp.asarray(tokens)), np.float64)
+                    for index, loss in zip(batch, losses, strict=False):
+                        nll[index] = loss[np.flatnonzero(masks[index])].sum()
                     progress.update(len(batch))
         return Scores(nll=nll, targets=np.array([mask.sum() for mask in masks], int))
-
-    def _losses(
-        self, rows: list[Int[np.ndarray, " _"]], shape: tuple[int, int]
-    ) -> list[Float[np.ndarray, " _"]]:
-        """The loss of each row's tokens after the first, computed in a batch padded to `shape`."""
-        tokens = np.zeros(shape, np.int32)
-        for slot, row in enumerate(rows):
-            tokens[slot, : len(row)] = row
-        losses = np.asarray(self.model.next_token_nll(jnp.asarray(tokens)), np.float64)
-        return [losses[slot, : len(row[1:])] for slot, row in enumerate(rows)]
 
 
 def summarise(

@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Callable, Collection, Iterator
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.buckets import bucket
+from sflm_jax.inputs.streams import bucket
 from sflm_jax.runtime.paths import PathLike, is_remote, resolve
 
 # What a run writes in its folder.

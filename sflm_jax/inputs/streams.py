@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, BinaryIO, TextIO
 
-from sflm_jax.errors import UserError
-from sflm_jax.inputs.buckets import bucket
+from sflm_jax.errors import TransientError, UserError, first_line
 from sflm_jax.runtime.paths import PathLike
+from sflm_jax.runtime.retries import is_transient
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -73,6 +73,24 @@ def not_text(cause: str) -> UserError:
         f"{cause}. If it is text, save it as UTF-8. If it is compressed or Parquet, end its name "
         "in .gz, .bz2, .xz, .zst or .parquet."
     )
+
+
+@contextlib.contextmanager
+def bucket(path: PathLike) -> Iterator[Any]:
+    """Gives Google Cloud Storage's file system, and explains any failure to reach `path`."""
+    import fsspec
+
+    try:
+        yield fsspec.filesystem("gs")
+    except Exception as error:  # The errors of gcsfs, google-auth and aiohttp share no other base.
+        if is_transient(error):  # gcsfs has already retried the request, with back-off.
+            raise TransientError(f"Cannot read {path} ({first_line(error)}).") from error
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"Cannot read {path} ({first_line(error)}). Check the name and your credentials "
+            "(`gcloud auth application-default login`)."
+        ) from error
 
 
 class _BucketFile(io.RawIOBase):

@@ -89,7 +89,8 @@ def test_many_lengths_make_few_shapes(folder, monkeypatch):
 def test_the_logits_of_a_whole_batch_are_never_held(judge):
     tokens = jax.ShapeDtypeStruct((8, 1024), jnp.int32)
     hidden = jax.ShapeDtypeStruct((8, 1024, 768), jnp.float32)
-    memory = gpt2._head_nll.lower(judge.model.outer, hidden, tokens).compile().memory_analysis()
+    lowered = jax.jit(gpt2._head_nll).lower(judge.model.outer, hidden, tokens)
+    memory = lowered.compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8 * 1024 * 50257 * 4 / 4
 
 
