@@ -17,16 +17,14 @@ import numpy as np
 from etils import epath
 
 from benchmarks.ablation_rows import STUDIES, Row, Study
-from sflm_jax import UserError
-from sflm_jax import config
-from sflm_jax import data
-from sflm_jax.runtime import paths
-from sflm_jax import sweep
+from sflm_jax import UserError, data, sweep
+from sflm_jax.commands import config
 from sflm_jax.inputs.shards import digest
 from sflm_jax.inputs.tokenizer import load_tokenizer
-from sflm_jax.evaluation.perplexity import unigram_entropy
 from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.plots.figure import Picture
+from sflm_jax.runtime import paths
+from sflm_jax.tasks.text.perplexity import unigram_entropy
 from sflm_jax.training.logs import read_metrics
 from sflm_jax.training.plan import step_flops
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
-from sflm_jax.recipes import RECIPES, spelled_out
+from sflm_jax.options.recipes import RECIPES, spelled_out
 
 Changes = dict[str, Any]
 

@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 from etils import epath
 
-from sflm_jax import config, data, storage
+from sflm_jax import data, storage
+from sflm_jax.commands import config
 from sflm_jax.inputs.shards import Shard, cached, crc32
 from sflm_jax.storage import checkpoints, exports
 from sflm_jax.storage.checksums import checksum

@@ -121,7 +121,8 @@ def our_sampling(case: Case, repeats: int, folder: Path) -> dict[str, Any]:
     import jax
     import numpy as np
 
-    from sflm_jax import LanguageModel, config, data, storage
+    from sflm_jax import LanguageModel, data, storage
+    from sflm_jax.commands import config
 
     settings = config.resolve(settings_for(case, folder))
     spec, rng = settings.spec(data.make_codec(settings.data)), np.random.default_rng(0)

@@ -17,7 +17,7 @@ import jax
 from etils import epath
 
 from sflm_jax import data
-from sflm_jax.jobs import Job
+from sflm_jax.commands.jobs import Job
 from sflm_jax.main import read_overrides
 from sflm_jax.training.loop import Run
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from sflm_jax import data
-from sflm_jax.jobs import Job
+from sflm_jax.commands.jobs import Job
 from sflm_jax.main import read_overrides
 
 METHODS = ("sflm", "ar", "mdlm", "duo", "flm", "candi")

@@ -28,7 +28,7 @@ TEXTS = [
 
 def programs(path: Path) -> None:
     """Grades PAL's GSM-Hard programs against their published targets."""
-    from sflm_jax.evaluation import gsm8k
+    from sflm_jax.tasks.pairs import gsm8k
 
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     codes, answers = [row["code"] for row in rows], [row["target"] for row in rows]
@@ -42,7 +42,7 @@ def programs(path: Path) -> None:
 
 def prose(paths: list[Path]) -> None:
     """Grades GSM8K's worked answers against themselves."""
-    from sflm_jax.evaluation import gsm8k
+    from sflm_jax.tasks.pairs import gsm8k
 
     lines = [line for path in paths for line in path.read_bytes().splitlines()]
     answers = [json.loads(line)["answer"] for line in lines]
@@ -71,7 +71,7 @@ def oracle(name: str) -> None:
 
 def judge(name: str, python: str, text: Path | None) -> None:
     """Compares the judge with transformers, on `TEXTS` or on the start of a file."""
-    from sflm_jax.evaluation import perplexity
+    from sflm_jax.tasks.text import perplexity
 
     texts = [text.read_text()[:10_000]] if text else TEXTS
     command = [python, __file__, "oracle", name]

@@ -7,9 +7,11 @@ from sflm_jax.errors import TransientError, UserError
 
 if TYPE_CHECKING:
     from sflm_jax import plots, sphere
-    from sflm_jax.config import default_config
+    from sflm_jax.commands.config import default_config
+    from sflm_jax.commands.evaluate import evaluate
+    from sflm_jax.commands.export import export
+    from sflm_jax.commands.train import train
     from sflm_jax.model import LanguageModel, load
-    from sflm_jax.runs import evaluate, export, train
 
 __all__ = [
     "LanguageModel",
@@ -27,11 +29,11 @@ __all__ = [
 # JAX takes seconds to import, so each name is fetched on first use.
 _HOMES = {
     "LanguageModel": "model",
-    "default_config": "config",
-    "evaluate": "runs",
-    "export": "runs",
+    "default_config": "commands.config",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "load": "model",
-    "train": "runs",
+    "train": "commands.train",
 }
 
 

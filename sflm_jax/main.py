@@ -1,4 +1,4 @@
-"""The command line: flags to a mode."""
+"""The command line: parses flags, runs a mode, and turns errors into an exit status."""
 
 import argparse
 import dataclasses
@@ -9,8 +9,9 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from sflm_jax.runtime import retries
+import sflm_jax
 from sflm_jax.errors import CRASHED, TRY_AGAIN, Interrupted, UserError, first_line
+from sflm_jax.runtime import retries
 from sflm_jax.training.interrupts import stopping_on_signals
 
 _EXAMPLES = """\
@@ -21,7 +22,7 @@ examples:
   python -m sflm_jax.main --config=text --config.data.path=corpus.txt --config.method.name=mdlm
   python -m sflm_jax.main --workdir=runs/text --mode=sample --prompt="Once upon a time"
   python -m sflm_jax.main --workdir=runs/text --mode=sample --prompts=in.txt --output=out.jsonl
-  python -m sflm_jax.main --config=sudoku --config.recipe=best
+  python -m sflm_jax.main --config=my_idea.py --config.recipe=best
   python -m sflm_jax.main --config=owt --mode=plan --devices=256
 """
 
@@ -35,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--config", help="a config file, or quickstart, text, sudoku, tinygsm or owt")
+    add("--config", help="a config file, or the name of one that ships, such as quickstart")
     add("--workdir", help="the run's folder (default: runs/CONFIG)")
     modes = ["train", "prepare", "sample", "eval", "export", "plan"]
     add("--mode", choices=modes, default="train", help="train, the default, resumes if it can")
@@ -89,36 +90,32 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
         raise UserError("--coordinator, --num_processes and --process_id go together.")
 
+    # JAX takes seconds to import, so these come late and --help answers at once.
+    from sflm_jax.commands import evaluate, export, jobs, plan, sample
     from sflm_jax.runtime import hosts
-    from sflm_jax import jobs
-    from sflm_jax import runs
 
     if args.distributed or args.coordinator:
         hosts.join(args.coordinator, args.num_processes, args.process_id)
-    job = jobs.Job(config=args.config, workdir=args.workdir, overrides=overrides, model=args.model)
+    job = jobs.Job(config=args.config, workdir=args.workdir, overrides=overrides)
     match args.mode:
         case "train":
-            runs.train(args.config, args.workdir, overrides, profile=args.profile)
+            sflm_jax.train(args.config, args.workdir, overrides, profile=args.profile)
         case "prepare":
             found = job.prepare(job.settings())
             sizes = f"{len(found.train):,} training and {len(found.validation):,} validation"
             print(f"{sizes} examples are ready in {found.directory}")
         case "sample":
-            from sflm_jax.sample_mode import Request, sample
-
-            names = (field.name for field in dataclasses.fields(Request))
-            sample(job, Request(**{name: getattr(args, name) for name in names}))
+            names = (field.name for field in dataclasses.fields(sample.Request))
+            sample.sample(job, sample.Request(**{name: getattr(args, name) for name in names}))
         case "eval":
-            runs.evaluate(args.workdir, overrides, config=args.config, model=args.model)
+            evaluate.evaluate(args.workdir, overrides, config=args.config, model=args.model)
         case "export":
             if not (args.output or args.workdir or args.config):
                 raise UserError("Name the run with --workdir, or the new folder with --output.")
-            runs.export_job(job, output := args.output or job.folder / "export")
+            export.export_job(job, args.model, output := args.output or job.folder / "export")
             print(f"Exported to {output}")
         case "plan":
-            from sflm_jax.training.preview import preview
-
-            print(preview(job.settings, args.devices, args.platform, args.memory))
+            print(plan.preview(job, args.devices, args.platform, args.memory))
 
 
 def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -> int:

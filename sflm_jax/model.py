@@ -9,24 +9,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax import randomness, sampling, storage
-from sflm_jax.data import SudokuCodec
+from sflm_jax import randomness, samplers, storage
 from sflm_jax.errors import UserError
-from sflm_jax.methods import Method
-from sflm_jax.methods.base import Moves
+from sflm_jax.methods import METHODS, Method
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
-from sflm_jax.options import parsing
-from sflm_jax.prompts import Prompt, Template, templates
-from sflm_jax.recipes import spelled_out
+from sflm_jax.options import parsing, recipes
+from sflm_jax.options.parts import refuse_unused
 from sflm_jax.runtime import devices, paths, platforms, sharding
 from sflm_jax.runtime.sharding import MeshSettings
-from sflm_jax.samples import SampleOptions, Samples
+from sflm_jax.samplers import SAMPLERS, SampleOptions
+from sflm_jax.storage import ModelSpec
+from sflm_jax.tasks.codec import Prompt, Template
+from sflm_jax.tasks.samples import Samples
 
 Rows = Sequence[Template] | np.ndarray  # Templates, or bare ids [batch, length] with FREE.
 
@@ -39,20 +40,24 @@ class LanguageModel:
         self.provenance = stored.provenance
         self.method, self.codec = stored.spec.method, stored.spec.codec
         if not isinstance(mesh, Mesh):
-            share = 4 * stored.spec.network.size() / devices.memory()
+            share = 4 * stored.spec.size() / devices.memory()
             mesh = sharding.make_mesh(mesh or MeshSettings(), share)
         self.mesh = mesh
-        params, self.learned = sharding.put_weights(
-            (stored.params, stored.learned), self.mesh, stored.spec.network.splits
-        )
-        self.net = Net.bind(stored.spec.network, params)
-        saved = stored.settings.get("sample", {})
-        self.sampler = {key: saved[key] for key in Moves._fields if saved.get(key)}
+        arrays = (stored.params, stored.schedule_table)
+        params, table = sharding.put_weights(arrays, mesh, self.spec.network.splits)
+        self.net = dataclasses.replace(Net.bind(self.spec.network, params), schedule_table=table)
+        # The run's sampler and its options. `generate` has its own defaults for the shared ones.
+        shared = [*parsing.values_of(SampleOptions, "sample."), "sample.count", "sample.ema"]
+        self.sampler = {
+            key.removeprefix("sample."): value
+            for key, value in stored.settings.items()
+            if key.startswith("sample.") and key not in shared and (value or key.count(".") > 1)
+        }
 
     def __repr__(self) -> str:
         return (
-            f"LanguageModel({self.spec.method_name}, {self.spec.model.backbone}, "
-            f"{self.spec.network.size():,} parameters, "
+            f"LanguageModel({self.spec.method_name}, {self.spec.backbone.name}, "
+            f"{self.spec.size():,} parameters, "
             f"{self.weights} weights of step {self.step:,})"
         )
 
@@ -63,36 +68,49 @@ class LanguageModel:
         self,
         prompts: Iterable[Prompt],
         *,
+        sampler: str | None = None,
         initial: ArrayLike | None = None,
         trajectory: bool = False,
         **options: Any,
     ) -> Samples:
-        """Completes each prompt. `SampleOptions` lists the other keywords.
+        """Completes each prompt. The other keywords are `SampleOptions` and the sampler's fields.
 
         A prompt is text, or a sequence of token ids, pieces of text and None for each position
         to fill in; an empty one samples unconditionally. `initial` takes the place of the starting
         noise, in the form that `logits` takes. `trajectory` records the guess at each step.
 
-        `self.sampler` has the model's own defaults, and naming a `velocity` asks for the ODE.
+        The sampler and its options default to the run's, in `self.sampler`. Passing `velocity=`
+        turns off re-noising, committing and settling.
         """
-        implied = spelled_out({"sample": options}).items()
-        named = {key.removeprefix("sample."): value for key, value in implied}
-        settings = parsing.build(SampleOptions, self.sampler | named)
-        return self.fill(self.templates(prompts, settings), settings, initial, trajectory)
+        chosen = self.options(sampler, **options)
+        return self.fill(self.templates(prompts, chosen), chosen, initial, trajectory)
+
+    def options(self, sampler: str | None = None, **keywords: Any) -> SampleOptions:
+        """The checked options that `generate` would use."""
+        saved = parsing.flatten(self.sampler, "sample.")
+        name = sampler or SAMPLERS.name_in(saved) or self.method.sampler
+        keys = SAMPLERS.option_keys(name)
+        named = {keys.get(word, f"sample.{word}"): value for word, value in keywords.items()}
+        known = parsing.values_of(SampleOptions, "sample.") | SAMPLERS.defaults()
+        parsing.check_keys(named, known.keys() - {SAMPLERS.key})
+        values = SAMPLERS.passed_on(saved) | recipes.expand(named) | {SAMPLERS.key: name}
+        options = SampleOptions.from_values(values, self.method)
+        refuse_unused(named, SAMPLERS.unused(values, name) | options.unused(self.method, named))
+        return options
 
     def templates(
         self, prompts: Iterable[Prompt], options: SampleOptions, names: Sequence[str] | None = None
     ) -> Rows:
-        """`names` are for error messages, such as "prompts.txt, line 5"."""
-        length = options.length or self.codec.length
-        if not 2 <= length <= self.codec.length:
-            raise UserError(f"length={length} must be from 2 to {self.codec.length}, as trained.")
-        return templates(self.codec, prompts, length, infills=self.method.infills, names=names)
+        return self.codec.templates(
+            prompts, options.length, infills=self.method.infills, names=names
+        )
 
     def solve(self, puzzles: Iterable[str], **options: Any) -> list[str]:
-        """The model's solution to each Sudoku puzzle, as digits. Takes `generate`'s options."""
-        if not isinstance(self.codec, SudokuCodec):
-            raise UserError(f"solve needs a Sudoku model; this one's task is {self.codec.task}.")
+        """The model's solution to each puzzle. Takes `generate`'s options."""
+        if not self.codec.solves:
+            raise UserError(
+                f"solve needs a model of puzzles; this one's task is {self.codec.task}."
+            )
         return self.generate(puzzles, **options).text
 
     def logits(self, noisy: ArrayLike, alpha: ArrayLike | None = None) -> Float[Array, "b l v"]:
@@ -100,15 +118,16 @@ class LanguageModel:
 
         S-FLM takes points [batch, length, width]; FLM and CANDI take noisy one-hot vectors
         [batch, length, vocabulary]; the others take ids [batch, length]. AR needs no alpha.
+        It works under `jit`, `grad`, `jvp` and `vmap`.
         """
         noisy = self._checked(noisy, "noisy")
         if alpha is None and self.net.network.wiring.conditioned:
             raise UserError("This method needs alpha, the signal level of each sequence.")
-        alpha = np.asarray(1 if alpha is None else alpha, np.float32)
+        alpha = jnp.asarray(1 if alpha is None else alpha, jnp.float32)
         if alpha.shape not in ((), noisy.shape[:1]):
             raise UserError(f"alpha has shape {alpha.shape}; it should be ({len(noisy)},).")
         with self.computing():
-            return _logits(self.method, self.net, noisy, np.broadcast_to(alpha, len(noisy)))
+            return _logits(self.method, self.net, noisy, jnp.broadcast_to(alpha, len(noisy)))
 
     def fill(
         self,
@@ -124,18 +143,18 @@ class LanguageModel:
         if initial is not None:
             if self.net.network.wiring.causal:
                 raise UserError("This method starts from no noise, so it takes no `initial`.")
-            initial = self._checked(initial, "initial", given.shape)
+            initial = np.asarray(self._checked(initial, "initial", given.shape))
         integrate = functools.partial(self._integrate, given, options, initial, trajectory)
         tokens, passes, frames = integrate(np.arange(len(used)))
-        if again := [i for i, one in enumerate(used) if one.needs_fallback(self.codec, tokens[i])]:
-            for i in again:
-                used[i] = used[i].fallback or used[i]
-                given[i] = used[i].row
+        retries = [template.retry(row) for template, row in zip(used, tokens, strict=True)]
+        if again := [i for i, retry in enumerate(retries) if retry]:
+            used = [retry or template for retry, template in zip(retries, used, strict=True)]
+            given[again] = [used[i].row for i in again]
             tokens[again], more_passes, new_frames = integrate(np.array(again))
             passes[again] += more_passes
             for old, new in zip(frames or (), new_frames or (), strict=True):
                 old[again] = new
-        text = [one.text(self.codec, row) for one, row in zip(used, tokens, strict=True)]
+        text = list(map(self.codec.text, used, tokens))
         return Samples(text, tokens, passes, frames, given, self.codec)
 
     def _integrate(
@@ -147,16 +166,19 @@ class LanguageModel:
         chosen: Int[np.ndarray, " n"],
     ) -> tuple[np.ndarray, np.ndarray, Any]:
         """The tokens, passes and frames of the chosen rows."""
-        learned = self.learned if options.schedule == "learned" else None
-        integrate = functools.partial(sampling.integrate, self.method, self.net, learned)
-        decoding, moves, parts = options.decoding(), options.moves(), []
+        net, parts = self.net, []
+        if options.schedule == "base":
+            net = dataclasses.replace(net, schedule_table=None)
+        integrate = functools.partial(samplers.integrate, options.sampler, self.method, net)
         for among_chosen, real in self.batches(len(chosen), rows.shape[1], options.batch_size):
             index = chosen[among_chosen].astype(np.int32)
             batch = (index, rows[index], None if initial is None else initial[index])
             with self.computing():
                 places, template, first = sharding.put_batch(batch, self.mesh)
                 keys = randomness.seeded_keys(np.uint32(options.seed), places)
-                out = integrate(template, keys, decoding, options.steps, first, moves, trajectory)
+                out = integrate(
+                    template, keys, options.steps, options.decoding(), first, trajectory
+                )
             fetched = jax.tree.map(sharding.fetch, (out.tokens, out.passes, out.frames))
             parts.append(jax.tree.map(operator.itemgetter(real), fetched))
         empty = [(rows, np.zeros(0, int), None)]
@@ -181,15 +203,17 @@ class LanguageModel:
             index = np.arange(start, start + size, dtype=np.int32)
             yield np.minimum(index, count - 1), index < count
 
-    def _checked(self, noisy: ArrayLike, name: str, leading: tuple[int, ...] = ()) -> np.ndarray:
-        array, last = np.asarray(noisy), self.method.noisy_shape(self.net.network)
+    def _checked(self, noisy: ArrayLike, name: str, leading: tuple[int, ...] = ()) -> Any:
+        array: Any = noisy if isinstance(noisy, jax.core.Tracer) else np.asarray(noisy)
+        last = self.method.noisy_shape(self.net.network)
         if array.ndim < 2 or array.shape != (leading or array.shape[:2]) + last:
             wanted = ", ".join(map(str, (leading or ("batch", "length")) + last))
             raise UserError(f"{name} has shape {array.shape}; it should be ({wanted}).")
         if last:
             return array.astype(np.float32)
         rows = len(self.net.table)
-        if array.dtype.kind not in "iu" or not ((array >= 0) & (array < rows)).all():
+        outside = isinstance(array, np.ndarray) and not ((array >= 0) & (array < rows)).all()
+        if array.dtype.kind not in "iu" or outside:
             raise UserError(f"{name} must hold whole token ids from 0 to {rows - 1}.")
         return array.astype(np.int32)
 
@@ -213,12 +237,8 @@ def load(
     """
     devices.cache_compilations()
     stored = storage.read_model(path, ema=ema)
-    spec = stored.spec
-    model = dataclasses.asdict(spec.model) | ({"precision": precision} if precision else {})
-    method = dataclasses.asdict(spec.method) | dict(method_options or {})
-    spec = dataclasses.replace(
-        spec,
-        model=parsing.build(type(spec.model), model),
-        method=parsing.build(type(spec.method), method),
-    )
-    return LanguageModel(dataclasses.replace(stored, spec=spec))
+    keys = METHODS.option_keys(stored.spec.method_name)
+    named = parsing.flatten(method_options or {}, f"method.{stored.spec.method_name}.")
+    parsing.check_keys(named, keys.values())
+    values = stored.spec.values | named | ({"model.precision": precision} if precision else {})
+    return LanguageModel(dataclasses.replace(stored, spec=ModelSpec(values, stored.spec.codec)))

@@ -1,19 +1,20 @@
-"""Schedules: maps from time t to the signal level alpha. Both run from noise (0) to clean (1)."""
+"""Schedules map time t to the signal level alpha. Both run from noise (0) to clean (1)."""
 
 import dataclasses
 import math
-from typing import Literal, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from sflm_jax.options.parts import Registry
+
 GRID = np.linspace(0, 1, 1000)
 """The times at which a learned schedule is tabulated."""
 
 Table = Float[Array, " grid"]
-Shape = Literal["linear", "cosine"]
 
 _KNOTS, _DEGREE, _RIDGE = 20, 3, 1e-3
 _UNIFORM_MIX = 1e-3
@@ -30,17 +31,35 @@ def truncation_bound(vocabulary_size: int, width: int, delta: float) -> float:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Fixed:
-    """A base schedule, rescaled to run from `low` to `high`."""
+class Schedule:
+    """The linear schedule. A subclass's fields appear as `schedule.NAME.FIELD` in configs."""
+
+    def __call__(self, t: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """Rises from 0 at t = 0 to 1 at t = 1. The method rescales it to its range of alpha."""
+        return t
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cosine(Schedule):
+    def __call__(self, t: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.sin(jnp.pi / 2 * t) ** 2
+
+
+SCHEDULES = Registry("schedule", "schedule.name", Schedule, None)
+SCHEDULES.update(linear=Schedule, cosine=Cosine)
+register = SCHEDULES.register
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rescaled:
+    """A schedule that runs from `low` to `high`."""
 
     low: float = 1e-3
     high: float = 1.0
-    shape: Shape = "linear"
+    shape: Schedule = Schedule()
 
     def __call__(self, t: Float[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
-        t = jnp.asarray(t)
-        progress = t if self.shape == "linear" else jnp.sin(jnp.pi / 2 * t) ** 2
-        return self.low + (self.high - self.low) * progress
+        return self.low + (self.high - self.low) * self.shape(jnp.asarray(t))
 
 
 def interpolate(table: Table, t: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -60,7 +79,7 @@ def interpolate(table: Table, t: Float[Array, "*shape"]) -> Float[Array, "*shape
 
 @struct.dataclass
 class Adaptive:
-    """A schedule that learns to dwell where the loss changes fastest.
+    """A schedule that learns to spend more time where the loss changes fastest.
 
     Each loss is stored with its alpha, not its time, so it keeps its meaning when the table moves.
     """
@@ -70,11 +89,11 @@ class Adaptive:
     alphas: Float[Array, "every batch"]  # One row for each step since the last refit.
     losses: Float[Array, "every batch"]
     filled: Bool[Array, "every batch"]
-    base: Fixed = struct.field(pytree_node=False)
+    base: Rescaled = struct.field(pytree_node=False)
     warmup: int = struct.field(pytree_node=False)
 
     @classmethod
-    def create(cls, base: Fixed, *, batch_size: int, every: int, warmup: int) -> Self:
+    def create(cls, base: Rescaled, *, batch_size: int, every: int, warmup: int) -> Self:
         shape = (every, batch_size)
         return cls(
             table=base(GRID),
@@ -106,7 +125,7 @@ class Adaptive:
         return steps_done >= self.warmup + every and steps_done % every == 0
 
     def refit(self) -> Self:
-        """Moves the table towards the one that the buffer asks for. On the host, in float64."""
+        """Moves the table towards the fit to the recorded losses. On the host, in float64."""
         filled = np.asarray(self.filled)
         alphas, losses = (np.asarray(x, np.float64)[filled] for x in (self.alphas, self.losses))
         # The fit runs over the base schedule's noise time, 1 - t, along which the loss rises.
@@ -131,7 +150,7 @@ def _loss_curve(times: np.ndarray, losses: np.ndarray) -> Float[np.ndarray, " gr
     features -= features.mean(0)
     gram = features.T @ features + _RIDGE * np.eye(features.shape[1])
     weights = np.linalg.solve(gram, features.T @ losses)
-    # A schedule that has left a region has no data there, and cubics soon run wild beyond it.
+    # A schedule that has left a region has no data there, and cubics extrapolate badly.
     return basis(np.clip(GRID, times.min() - spacing, times.max() + spacing)) @ weights
 
 

@@ -1,6 +1,7 @@
 """Runs the rows of one of the paper's tables, and prints our figures beside the published ones.
 
-Finished rows are skipped, and an unfinished one resumes. --config.KEY=VALUE applies to every row.
+Finished rows are skipped, and an unfinished one resumes. --config.KEY=VALUE applies to each
+row that uses it.
 """
 
 import argparse
@@ -13,38 +14,49 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from sflm_jax.runtime import paths
+import sflm_jax
 from sflm_jax.errors import UserError
+from sflm_jax.inputs.shards import digest
 from sflm_jax.main import read_overrides, reporting_errors
-from sflm_jax.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Row, Table
+from sflm_jax.options.parts import refuse_unused
+from sflm_jax.runtime import paths
+from sflm_jax.tasks.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Row, Table
 
 _ENDS = ("", "_low", "_high")
 
 
 def sweep(table: Table, workdir: epath.Path, overrides: dict[str, Any]) -> str:
     lines = [f"{'row':24}{'published':>10}   ours (95% interval)"]
-    for name, row in table.rows.items():
-        training, sampling = row.training | overrides, (row.sampling or {}) | overrides
+    for (name, row), own in zip(table.rows.items(), for_each_row(table, overrides), strict=True):
+        training, sampling = row.training | own, (row.sampling or {}) | own
         result = workdir / "results" / f"{name}.json"
         metrics = run_row(table.config, workdir / row.run, training, sampling, result)
         lines.append(f"{name:24}{row.published:>10}   {figure(metrics)}")
     return "\n".join(lines)
 
 
+def for_each_row(table: Table, overrides: dict[str, Any]) -> list[dict[str, Any]]:
+    """The overrides that each row uses. One that no row uses is refused."""
+    from sflm_jax.commands import config, unused
+
+    values = config.read_config(table.config).all
+    layers = [(row.training, row.sampling or {}) for row in table.rows.values()]
+    idle = [unused.by_parts(config.merge(values, *row, overrides), ()) for row in layers]
+    refuse_unused(set(overrides).intersection(*idle), idle[0])
+    return [{key: x for key, x in overrides.items() if key not in keys} for keys in idle]
+
+
 def run_row(
     name: str, run: epath.Path, training: dict[str, Any], sampling: dict[str, Any], kept: epath.Path
 ) -> dict[str, Any]:
     """Trains and evaluates a config, unless `kept` holds the metrics of these very inputs."""
-    from sflm_jax import config
-    from sflm_jax.options import parsing
-    from sflm_jax import runs
-    from sflm_jax.inputs.shards import digest
+    from sflm_jax.commands import config, jobs
     from sflm_jax.inputs.sources import find_sources
     from sflm_jax.training.logs import read_metrics
 
-    settings = config.resolve(config.read_config(name), training, sampling)
+    settings = config.resolve(config.read_config(name).all, training, sampling)
     values = settings.to_dict()
-    named = filter(None, [settings.data.path, settings.eval.puzzles, settings.eval.gsm8k])
+    named = filter(None, [settings.task.files, settings.task.problem_file])
     files = [source.identity for path in named for source in find_sources(path, [run.parent])]
 
     def inputs() -> str:
@@ -53,18 +65,21 @@ def run_row(
 
     result = json.loads(kept.read_bytes()) if kept.exists() else {}
     if result.get("inputs") != inputs():
-        from sflm_jax.storage import checkpoints  # Orbax takes seconds to import.
+        from sflm_jax.commands import train  # It imports Orbax, which takes seconds.
+        from sflm_jax.storage import checkpoints
 
         if result and run.exists() and not checkpoints.newest(run):
             raise UserError(
                 f"{kept} may be of other settings or files, and {run} has no checkpoint to "
                 "evaluate. To train it again, move that folder away or use another --workdir."
             )
-        if not runs.is_finished(name, run, training):
-            runs.train(name, run, training)
-        # Every key is named, since another command may have changed the run's own.
-        scoring = parsing.flatten({group: values[group] for group in ("sample", "eval")})
-        metrics = runs.evaluate(run, sampling | scoring)
+        if (
+            fitted := train.fit(jobs.Job(config=name, workdir=run, overrides=training))
+        ).had_steps_left:
+            train.conclude(fitted)
+        del fitted  # Evaluation needs the device's memory.
+        # The config supplies `sample` and `eval`, since another command may have changed the run's.
+        metrics = sflm_jax.evaluate(run, training | sampling, config=name)
         result = {"metrics": metrics, "settings": values, "inputs": inputs()}
         paths.write_atomically(kept, json.dumps(result, indent=1))
     return result["metrics"]
@@ -72,7 +87,7 @@ def run_row(
 
 def figure(metrics: dict[str, Any]) -> str:
     """Accuracy; or the frontier's perplexity at the target entropy, else at its nearest end."""
-    from sflm_jax.evaluation.intervals import describe
+    from sflm_jax.tasks.intervals import describe
 
     if "accuracy" in metrics:
         left_out = metrics.get("left_out")
@@ -126,15 +141,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         table, overrides = TABLES[args.table], AS_PUBLISHED | read_overrides(flags)
         if unknown := set(args.row or ()) - table.rows.keys():
             raise UserError(f"There is no row {min(unknown)}. Choose from {', '.join(table.rows)}.")
-        rows = {name: table.rows[name] for name in args.row or table.rows}
+        table = table._replace(rows={name: table.rows[name] for name in args.row or table.rows})
         workdir = args.workdir or f"runs/{args.table}-table"
         if not args.list:
-            print(sweep(table._replace(rows=rows), paths.resolve(workdir), overrides))
+            print(sweep(table, paths.resolve(workdir), overrides))
             return
-        for name, row in rows.items():
+        for (name, row), own in zip(
+            table.rows.items(), for_each_row(table, overrides), strict=True
+        ):
             print(
                 f"# {name}: published {row.published}",
-                *commands(table.config, row, workdir, overrides),
+                *commands(table.config, row, workdir, own),
                 sep="\n",
             )
 

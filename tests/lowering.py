@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo
 
-from sflm_jax import config, data, sampling, vocab
+from sflm_jax import data, sampling, vocab
+from sflm_jax.commands import config
 from sflm_jax.nets import Net
 from sflm_jax.runtime import devices, platforms
 from sflm_jax.training.plan import candidates

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import optax
 
-from sflm_jax import config, data, sampling, vocab
+from sflm_jax import data, sampling, vocab
+from sflm_jax.commands import config
 from sflm_jax.nets import Net
 from sflm_jax.runtime import devices, platforms, sharding
 from sflm_jax.tokens import FREE

@@ -11,11 +11,9 @@ import pytest
 from support import REFERENCE, ROOT, SENTENCE, TINY, finish, flags, start
 
 import sflm_jax
-from sflm_jax import main
-from sflm_jax import methods
+from sflm_jax import main, methods, sweep
+from sflm_jax.commands import train as runs
 from sflm_jax.options import parsing
-from sflm_jax import runs
-from sflm_jax import sweep
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -11,10 +11,11 @@ from support import SENTENCE, flags, logged
 
 import sflm_jax
 from benchmarks import ablation
-from sflm_jax import config, data, main, sweep
-from sflm_jax.evaluation import tasks
-from sflm_jax.samples import SampleOptions, Samples
-from sflm_jax.tables import TABLES
+from sflm_jax import data, main, sweep
+from sflm_jax.commands import config
+from sflm_jax.tasks.pairs import word_problems as tasks
+from sflm_jax.tasks.samples import SampleOptions, Samples
+from sflm_jax.tasks.tables import TABLES
 
 SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 1, "train.batch_size": 4}
 SMALL |= {"train.steps": 2, "sample.steps": 2, "sample.count": 1, "eval.examples": 4}
@@ -45,7 +46,7 @@ def test_a_sudoku_sweep_prints_its_row_and_then_skips_it(tmp_path, capsys, monke
     sflm_jax.evaluate(tmp_path / "easy-duo", {"eval.puzzles": str(tmp_path / "mine.txt")})
     assert result(tmp_path / "easy-duo")["samples"][0]["solution"] == samples[0]["solution"]
 
-    monkeypatch.delattr("sflm_jax.runs.train")
+    monkeypatch.delattr("sflm_jax.commands.train.train")
     assert sweep.main(command) == 0
     assert capsys.readouterr().out.splitlines()[-1] == row
 
@@ -62,7 +63,7 @@ def test_the_ablation_gives_a_costlier_step_fewer_steps_and_keeps_its_results(
     # A forward pass is 4,368 products a token; carrying adds 512, a fourth pass and a mean of 144.
     (run,) = (tmp_path / "sudoku").iterdir()
     assert logged(run)[-1]["step"] == round(40 * 3 * 4368 / (4 * 4880 + 144))
-    monkeypatch.delattr("sflm_jax.runs.evaluate")
+    monkeypatch.delattr("sflm_jax.commands.train.evaluate")
     assert ablation.main(command) == 0
     assert capsys.readouterr().out.splitlines()[-1] == row
 

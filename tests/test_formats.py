@@ -30,7 +30,9 @@ def test_a_checkpoint_and_an_export_open_whole(kind, weights):
 
 def test_a_run_resumes_on_its_prepared_shard(tmp_path, monkeypatch):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    monkeypatch.delattr("sflm_jax.data.generator.generate")  # So only the shard can supply data.
+    monkeypatch.delattr(
+        "sflm_jax.tasks.sudoku.generator.generate"
+    )  # So only the shard can supply data.
     more = {"train.steps": 8, "data.cache_dir": str(tmp_path / "data")}
     sflm_jax.train(workdir=tmp_path / "run", overrides=more)
     losses = [line["loss"] for line in logged(tmp_path / "run")]

@@ -9,9 +9,10 @@ import pytest
 from support import REFERENCE, reference
 
 import sflm_jax
-from sflm_jax import UserError, data, sampling, storage
+from sflm_jax import UserError, data, storage
 from sflm_jax.evaluation.validation import validation_loss
-from sflm_jax.samples import SampleOptions
+from sflm_jax.samplers import scan as sampling
+from sflm_jax.tasks.samples import SampleOptions
 from sflm_jax.tokens import FREE
 
 FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]

@@ -11,9 +11,9 @@ from support import REFERENCE, ROOT, SHARED, TINY, flags, logged, needs_shared, 
 
 import sflm_jax
 from sflm_jax import UserError, data, main, sweep
+from sflm_jax.commands.jobs import Job
 from sflm_jax.evaluation.evaluator import EvalSettings, Evaluator
-from sflm_jax.jobs import Job
-from sflm_jax.samples import SampleOptions
+from sflm_jax.tasks.samples import SampleOptions
 
 FORMAT_1 = ROOT / "tests" / "formats" / "1"
 CORPUS = prose(4000)

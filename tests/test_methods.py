@@ -8,17 +8,9 @@ import numpy as np
 import pytest
 from support import reference
 
-from sflm_jax import (
-    UserError,
-    config,
-    data,
-    methods,
-    randomness,
-    sampling,
-    schedules,
-    sphere,
-    vocab,
-)
+from sflm_jax import UserError, data, methods, randomness, schedules, sphere, vocab
+from sflm_jax.commands import config
+from sflm_jax.samplers import scan as sampling
 from sflm_jax.tokens import FREE, Vocabulary
 
 FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]

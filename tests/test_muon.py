@@ -5,7 +5,8 @@ import numpy as np
 import optax
 import pytest
 
-from sflm_jax import config, data
+from sflm_jax import data
+from sflm_jax.commands import config
 from sflm_jax.options import parsing
 from sflm_jax.training.optimizer import OptimizerSettings, make_optimizer
 from sflm_jax.training.step import Trainer

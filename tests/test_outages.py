@@ -19,10 +19,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from gcsfs.retry import validate_response
 from support import ROOT
 
-from sflm_jax.runtime import hosts
-from sflm_jax.runtime import retries
 from sflm_jax.errors import TransientError, UserError
 from sflm_jax.main import reporting_errors
+from sflm_jax.runtime import hosts, retries
 from sflm_jax.training import tracker
 from sflm_jax.training.logs import Logs, read_metrics
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from support import finish, start
 
-from sflm_jax import UserError, config, data
+from sflm_jax import UserError, data
+from sflm_jax.commands import config
 from sflm_jax.nets import Wiring, attention, kernels
 from sflm_jax.runtime import platforms, sharding
 from sflm_jax.training import plan

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from support import assert_frequencies, assert_trees_close, reference
 
-from sflm_jax import sampling, vocab
+from sflm_jax import vocab
 from sflm_jax.methods import Step, candi, flm
 from sflm_jax.nets import Net
+from sflm_jax.samplers import scan as sampling
 from sflm_jax.storage.authors import convert_params
 from sflm_jax.tokens import FREE
 from sflm_jax.training.optimizer import OptimizerSettings, make_optimizer

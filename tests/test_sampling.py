@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from support import assert_frequencies
 
-from sflm_jax import sampling, sphere, vocab
+from sflm_jax import sphere, vocab
 from sflm_jax.methods import duo, flm, mdlm, sflm
 from sflm_jax.methods.base import Moves, Step
 from sflm_jax.nets import Net
+from sflm_jax.samplers import scan as sampling
 from sflm_jax.tokens import FREE, Vocabulary
 
 # Two positions that depend on each other strongly: no product of marginals comes near it.

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from support import assert_trees_close, reference
 
-from sflm_jax import UserError, config, sampling, sphere, vocab
-from sflm_jax.jobs import Job
+from sflm_jax import UserError, sphere, vocab
+from sflm_jax.commands import config
+from sflm_jax.commands.jobs import Job
 from sflm_jax.methods.base import Moves, Step
 from sflm_jax.nets import Net
+from sflm_jax.samplers import scan as sampling
 from sflm_jax.tokens import FREE
 
 KEYS = jax.random.split(jax.random.key(0), 200)

@@ -21,7 +21,7 @@ from support import REFERENCE, SHARED, assert_trees_close, reference, snapshot
 
 import sflm_jax
 from sflm_jax import UserError, storage
-from sflm_jax.jobs import Job
+from sflm_jax.commands.jobs import Job
 from sflm_jax.storage.torch_zip import TorchZip
 
 RELEASED = SHARED.parent / "reference" / "released"

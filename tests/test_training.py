@@ -31,8 +31,11 @@ from support import (
 from tensorboardX.proto import event_pb2
 
 import sflm_jax
-from sflm_jax import UserError, config, data, main, methods, runs, sampling, storage
-from sflm_jax.samples import SampleOptions
+from sflm_jax import UserError, data, main, methods, storage
+from sflm_jax.commands import config
+from sflm_jax.commands import train as runs
+from sflm_jax.samplers import scan as sampling
+from sflm_jax.tasks.samples import SampleOptions
 from sflm_jax.training.finetune import source_model
 from sflm_jax.training.logs import Logs
 from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_optimizer

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from support import reference
 
-from sflm_jax import data, viewer
-from sflm_jax.samples import Samples
-from sflm_jax.sampling import Frames
+from sflm_jax import data
+from sflm_jax.samplers.scan import Frames
+from sflm_jax.tasks import viewer
+from sflm_jax.tasks.samples import Samples
 from sflm_jax.tokens import FREE
 
 PROMPTS = [[11, 3, 4], []]

@@ -1,4 +1,4 @@
-"""Says which data a figure is of, and keeps each result with all that produced it."""
+"""Records which data a figure was measured on, and saves each result with its settings."""
 
 import dataclasses
 import json
@@ -7,13 +7,13 @@ from typing import Any
 
 from etils import epath
 
-from sflm_jax.runtime import paths
 from sflm_jax.inputs.shards import digest
-from sflm_jax.evaluation.tasks import Result
 from sflm_jax.model import LanguageModel
+from sflm_jax.runtime import paths
+from sflm_jax.tasks import Result
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Scored:
     name: str
     fingerprint: str
@@ -41,7 +41,7 @@ def save_result(
     lm: LanguageModel,
     settings: dict[str, Any],
 ) -> epath.Path:
-    """Writes `step-N-ID.json`, and the frontier's plot beside it. The ID hashes the content."""
+    """Writes `step-N-ID.json`. The ID hashes the content."""
     record = {
         "metrics": result.metrics,
         "scored": [dataclasses.asdict(part) for part in scored],
@@ -54,8 +54,4 @@ def save_result(
     }
     path = folder / f"step-{lm.step}-{digest(record)[:8]}.json"
     paths.write_atomically(path, json.dumps(record, indent=1))
-    if points := [p for p in result.metrics.get("frontier", []) if p["judged_tokens"]]:
-        from sflm_jax import plots  # Matplotlib is slow to import.
-
-        paths.write_atomically(path.with_suffix(".png"), plots.frontier(points).png())
     return path

@@ -1,24 +1,18 @@
 """The training loss on held-out examples."""
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sflm_jax.runtime import devices
 from sflm_jax import randomness
-from sflm_jax.runtime import sharding
-from sflm_jax.data import Split
+from sflm_jax.inputs.splits import Split
 from sflm_jax.methods.base import Mask, Method, Tokens
 from sflm_jax.model import LanguageModel
 from sflm_jax.nets import Net
-
-
-def spread(count: int, most: int | None) -> Int[np.ndarray, " n"]:
-    """At most `most` of `count` indices, evenly spaced."""
-    chosen = min(count, most or count)
-    return np.arange(chosen) * count // max(chosen, 1)
+from sflm_jax.runtime import devices, sharding
 
 
 class ExampleLosses(NamedTuple):
@@ -28,29 +22,27 @@ class ExampleLosses(NamedTuple):
 
 
 def example_losses(
-    lm: LanguageModel, split: Split, *, examples: int | None, seed: int, batch_size: int | None
+    lm: LanguageModel, split: Split, seed: int, batch_size: int | None
 ) -> ExampleLosses:
     """Times are stratified over the whole set and follow the base schedule, so the figures do not
     depend on the batch size and can be compared between steps."""
-    indices, parts = spread(len(split), examples), []
-    strata = np.random.RandomState(seed).permutation(len(indices))
-    for index, real in lm.batches(len(indices), lm.codec.length, batch_size):
-        batch = split.take(indices[index])
-        arrays = sharding.put_batch((strata[index], *batch), lm.mesh)
+    strata, parts = np.random.RandomState(seed).permutation(len(split)), []
+    for index, real in lm.batches(len(split), lm.codec.length, batch_size):
+        arrays = sharding.put_batch((strata[index], *split.take(index)), lm.mesh)
         with lm.computing():
-            found = _losses(lm.method, lm.net, np.uint32(seed), len(indices), *arrays)
+            found = _losses(lm.method, lm.net, np.uint32(seed), len(split), *arrays)
         parts.append([sharding.fetch(x)[real] for x in found])
     return ExampleLosses(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def validation_loss(lm: LanguageModel, split: Split, **options: Any) -> dict[str, float]:
+def mean_loss(losses: ExampleLosses, perplexity_key: str | None) -> dict[str, float]:
     """The mean loss of a token, and the perplexity or its bound if the method has one."""
-    _, sums, counts = example_losses(lm, split, **options)
+    _, sums, counts = losses
     tokens = int(counts.sum())
     loss = float(sums.sum(dtype=float)) / max(tokens, 1)
     metrics = {"validation_loss": loss, "validation_tokens": tokens}
-    if lm.method.perplexity_key:
-        metrics[lm.method.perplexity_key] = math.exp(min(loss, 700))
+    if perplexity_key:
+        metrics[perplexity_key] = math.exp(min(loss, 700))
     return metrics
 
 
@@ -58,6 +50,7 @@ def validation_loss(lm: LanguageModel, split: Split, **options: Any) -> dict[str
 def _losses(
     method: Method, net: Net, seed: Array, count: int, strata: Array, tokens: Tokens, mask: Mask
 ) -> tuple[Array, Array, Array]:
-    keys = randomness.seeded_keys(seed, strata)
-    loss, alphas = method.example_losses(net, None, keys, (strata, count), tokens, mask)
+    net = dataclasses.replace(net, schedule_table=None)
+    keys, alphas = method.draw_alphas(net, randomness.seeded_keys(seed, strata), strata, count)
+    loss = method.denoising_loss(net, keys, tokens, mask, alphas)
     return alphas, loss.by_position.sum(1), method.scored(mask).sum(1)

@@ -1,7 +1,7 @@
 """The autoregressive baseline: next-token prediction, sampled with a key-value cache."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -22,8 +22,9 @@ class Partial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AR(Method):
-    infills: ClassVar[bool] = False
-    perplexity_key: ClassVar[str | None] = "perplexity"
+    infills = False
+    has_velocity = False
+    perplexity_key = "perplexity"
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
         # The mask row is never used; it keeps the table the shape of the authors'.
@@ -70,7 +71,7 @@ class AR(Method):
         return jnp.where(noisy.stopped[:, None] & (noisy.tokens == FREE), pad, noisy.tokens)
 
     def guess(self, net: Net, noisy: Partial, step: Step) -> tuple[Tokens, Float[Array, "b l"]]:
-        return noisy.tokens, jnp.zeros(noisy.tokens.shape)  # It has no view of what is unwritten.
+        return noisy.tokens, jnp.zeros(noisy.tokens.shape)  # It predicts only the next token.
 
     def finish(self, net: Net, noisy: Partial, step: Step) -> Tokens:
         return self.decided(net, self.step(net, noisy, step))

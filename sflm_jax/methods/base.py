@@ -1,14 +1,17 @@
-"""What a method is: a way to corrupt, a loss, and a sampler's start, step and finish."""
+"""What a method is: a way to corrupt tokens, a loss, and the steps that its samplers build on."""
 
 import dataclasses
+import operator
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sflm_jax import randomness, schedules, vocab
-from sflm_jax.nets import Net, Network, Wiring
+from sflm_jax.nets import Net, Network, Params, Wiring
+from sflm_jax.options.parts import Unused
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
 
@@ -19,28 +22,59 @@ Vectors = Float[Array, "b l d"]
 Noisy = Any  # A method's own state: ids, vectors or any pytree of them.
 
 
-class Moves(NamedTuple):
-    """How S-FLM's sampler departs from the ODE; see `SampleOptions`. None leaves a part out."""
+@jax.tree_util.register_static
+class Memo:
+    """Shares a result within one sampling step, between callers that pass the very same objects."""
 
-    renoise: float | None = None
-    commit: float | None = None
-    settle: float | None = None
+    def __init__(self) -> None:
+        self._results: dict[str, tuple[tuple[Any, ...], Any]] = {}
+
+    def get(self, name: str, inputs: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
+        known = self._results.get(name)
+        if known and all(map(operator.is_, known[0], inputs)):
+            return known[1]
+        result = compute()
+        self._results.setdefault(name, (inputs, result))
+        return result
 
 
 class Step(NamedTuple):
-    """One call of the network while sampling."""
+    """One step of a sampler."""
 
     template: Tokens  # The prompt's ids, and FREE at the positions to generate.
     keys: Keys  # Fresh at each step.
     decoding: vocab.Decoding
     alpha: Alpha
     next_alpha: Alpha
-    calls: int  # How many calls there are in all.
-    moves: Moves = Moves()
+    calls: int  # How many steps there are in all.
+    wants_guess: bool = False  # Whether `Method.guess` will be asked for this step's input.
+    memo: Memo | None = None
+
+    def shared(self, name: str, net: Net, noisy: Noisy, compute: Callable[[], Any]) -> Any:
+        """compute(), or its earlier result for this very input."""
+        return self.memo.get(name, (net, noisy, self.alpha), compute) if self.memo else compute()
 
     @property
     def free(self) -> Mask:
         return self.template == FREE
+
+
+class Teacher(NamedTuple):
+    """The frozen model of `train.teacher`."""
+
+    method: "Method"
+    net: Net
+
+
+class TrainingBatch(NamedTuple):
+    """What `Method.training_losses` gets. No gradient flows into `ema` or `teacher`."""
+
+    keys: Keys
+    tokens: Tokens
+    mask: Mask
+    alpha: Alpha
+    ema: Net  # The averaged weights.
+    teacher: Teacher | None  # If the method sets `reads_teacher`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,8 +86,25 @@ class Method:
 
     infills: ClassVar[bool] = True  # Whether a prompt can be more than a prefix.
     perplexity_key: ClassVar[str | None] = None  # What exp(validation loss) is, if anything.
+    sampler: ClassVar[str] = "plain"  # The name of its default sampler.
+    has_velocity: ClassVar[bool] = True  # Whether its step reads `step.decoding.velocity`.
+    reads_teacher: ClassVar[bool] = False
+
+    named_schedule: schedules.Schedule | None = None  # That of `schedule.name`.
+
+    def unused(self) -> Unused:
+        """The method's own options that have no effect, by field."""
+        return {}
 
     # The network
+
+    def own_weights(self, key: PRNGKeyArray, network: Network) -> Params:
+        """Initial values of weights that are trained and saved as `net.params["method"]`."""
+        return {}
+
+    def initial_params(self, key: PRNGKeyArray, network: Network) -> Params:
+        own = self.own_weights(jax.random.fold_in(key, 1), network)
+        return network.initial_params(key) | ({"method": own} if own else {})
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
         return Wiring(rows=vocabulary.size)
@@ -75,13 +126,13 @@ class Method:
         kernel, bias = net.network.head_weights(net.params)
         return self.denoise(net, self.encode(net, noisy, alpha), alpha) @ kernel + bias
 
-    # Noise levels. `learned` is the adaptive schedule's table, if there is one.
+    # Noise levels. `table` is the adaptive schedule's, if there is one.
 
     def adaptive_schedule(self, network: Network, batch_size: int) -> schedules.Adaptive | None:
         return None
 
-    def alpha(self, network: Network, learned: schedules.Table | None, t: Array) -> Array:
-        return schedules.Fixed()(t)
+    def alpha(self, network: Network, table: schedules.Table | None, t: Array) -> Array:
+        return schedules.Rescaled(shape=self.named_schedule or schedules.Schedule())(t)
 
     def slope(self, net: Net, alpha: Alpha) -> Alpha:
         """d alpha / dt where the schedule reaches `alpha`. Evidence bounds are weighted by it."""
@@ -113,24 +164,25 @@ class Method:
         hidden = self.denoise(net, noisy, alpha)
         return vocab.sum_losses(vocab.cross_entropy, net.head, hidden, mask, tokens)
 
-    def example_losses(
-        self,
-        net: Net,
-        learned: schedules.Table | None,
-        keys: Keys,
-        strata: tuple[Int[Array, " b"], Int[Array, ""] | int],
-        tokens: Tokens,
-        mask: Mask,
-    ) -> tuple[vocab.Loss, Alpha]:
-        """Corrupts and scores a batch. With strata (i, n), a time lies in the i-th of n slices."""
-        net = dataclasses.replace(net, schedule_table=learned)
+    def draw_alphas(
+        self, net: Net, keys: Keys, strata: Int[Array, " b"], count: Any
+    ) -> tuple[Keys, Alpha]:
+        """Noise keys and signal levels. Stratum i is the i-th of `count` time slices."""
         time_keys, noise_keys = randomness.split(keys)
-        quantile = (strata[0] + randomness.uniform(time_keys)) / strata[1]
-        alpha = self.alpha(net.network, learned, self.training_time(quantile))
-        noisy = self.corrupt(net, noise_keys, tokens, mask, alpha)
-        return self.loss(net, noisy, tokens, mask, alpha), alpha
+        t = self.training_time((strata + randomness.uniform(time_keys)) / count)
+        return noise_keys, self.alpha(net.network, net.schedule_table, t)
 
-    # Sampling: start, then step at every time but the last two, then finish.
+    def denoising_loss(
+        self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha
+    ) -> vocab.Loss:
+        """`loss` after `corrupt`. Validation reports it."""
+        return self.loss(net, self.corrupt(net, keys, tokens, mask, alpha), tokens, mask, alpha)
+
+    def training_losses(self, net: Net, batch: TrainingBatch) -> dict[str, Any]:
+        """Training minimises "loss" and logs all. Each is a `vocab.Loss` or an array [b, l]."""
+        return {"loss": self.denoising_loss(net, batch.keys, batch.tokens, batch.mask, batch.alpha)}
+
+    # Sampling: `start`, then `step` at every time but the last two, then `finish`.
 
     def for_sampling(self, net: Net) -> Net:
         """Work on the weights that is done once for all steps."""
@@ -149,19 +201,26 @@ class Method:
     def finish(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
         return self.step(net, noisy, step._replace(next_alpha=jnp.ones_like(step.alpha)))
 
+    def hidden(self, net: Net, noisy: Noisy, step: Step) -> Vectors:
+        """`denoise` at this step. A trajectory reuses the result."""
+        return step.shared("hidden", net, noisy, lambda: self.denoise(net, noisy, step.alpha))
+
     def likeliest(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
         """The model's best guess at each free position."""
-        hidden = self.denoise(net, noisy, step.alpha)
-        return vocab.map_logits(vocab.argmax, net.head, hidden, step.free)
+        return vocab.map_logits(vocab.argmax, net.head, self.hidden(net, noisy, step), step.free)
 
     def decided(self, net: Net, noisy: Noisy) -> Tokens | int:
         """The tokens that no later step will change, and FREE elsewhere."""
         return FREE
 
     def guess(self, net: Net, noisy: Noisy, step: Step) -> tuple[Tokens, Float[Array, "b l"]]:
-        """For trajectories: the likeliest token at each free position, and its probability."""
-        hidden = self.denoise(net, noisy, step.alpha)
-        return vocab.map_logits(vocab.argmax_with_prob, net.head, hidden, step.free)
+        """The likeliest token at each free position, and its probability."""
+
+        def compute() -> Any:
+            hidden = self.hidden(net, noisy, step)
+            return vocab.map_logits(vocab.argmax_with_prob, net.head, hidden, step.free)
+
+        return step.shared("guess", net, noisy, compute)
 
     def draw(self, net: Net, hidden: Vectors, active: Mask, keys: Keys, step: Step) -> Tokens:
         """A token from the model's prediction at each active position."""

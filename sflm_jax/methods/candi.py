@@ -25,7 +25,7 @@ _EXCESS = 1 / 0.999
 class Hybrid(NamedTuple):
     tokens: Tokens  # Read only where revealed.
     revealed: Mask
-    cloud: Vectors  # w @ table; read only where hidden.
+    gaussian: Vectors  # w @ table; read only where hidden.
     scale: Float[Array, " b"]  # The standard deviation of the noise in w.
 
 
@@ -52,6 +52,8 @@ def _unit_table(net: Net) -> Float[Array, "v d"]:
 class CANDI(Method):
     """Its loss bounds no likelihood, since the noisy vector gives part of the answer away."""
 
+    has_velocity = False
+
     dense_noise: bool = False  # Draws a number for every id, as published; see `project_noise`.
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
@@ -67,8 +69,8 @@ class CANDI(Method):
         return Hybrid(noisy.argmax(-1), revealed, noisy @ _unit_table(net), scale)
 
     def denoise(self, net: Net, noisy: Hybrid, alpha: Alpha) -> Vectors:
-        cloud = noisy.cloud / jnp.sqrt(1 + noisy.scale**2)[:, None, None]
-        hidden = 0.5 * _embed(net, -1) + 0.5 * cloud
+        gaussian = noisy.gaussian / jnp.sqrt(1 + noisy.scale**2)[:, None, None]
+        hidden = 0.5 * _embed(net, -1) + 0.5 * gaussian
         inputs = jnp.where(noisy.revealed[..., None], _embed(net, noisy.tokens), hidden)
         return net(inputs, noise_level(alpha))
 
@@ -117,7 +119,7 @@ class CANDI(Method):
         return Hybrid(
             jnp.where(noisy.revealed, noisy.tokens, drawn),
             noisy.revealed | (randomness.uniform(reveal_keys, drawn.shape[1]) < chance[:, None]),
-            noisy.cloud - pull * (noisy.cloud - _embed(net, drawn)),
+            noisy.gaussian - pull * (noisy.gaussian - _embed(net, drawn)),
             next_scale,
         )
 

@@ -1,7 +1,6 @@
 """Duo: uniform-state diffusion. Tokens are replaced by random ones, and may change at any step."""
 
 import dataclasses
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -59,9 +58,10 @@ def _predict(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Duo(Method):
-    perplexity_key: ClassVar[str | None] = "perplexity_bound"
+    has_velocity = False
+    perplexity_key = "perplexity_bound"
 
-    # Noise is made of ordinary tokens, so a prompt at changing places needs a mark to be known.
+    # Noise is made of ordinary tokens, so the model cannot find an unmarked prompt if it moves.
     # In the state, a marked token's id is raised by the size of the vocabulary.
     mark_prompt: bool = False
 
@@ -97,7 +97,7 @@ class Duo(Method):
         # The normaliser is at least 1 - alpha, so most positions stay whatever the model says.
         may_change = step.free & (action * (1 - alpha) < to_random + to_drawn)
 
-        hidden = self.denoise(net, noisy, step.alpha)
+        hidden = self.hidden(net, noisy, step)
         keys = randomness.position_keys(draw_keys, noisy.shape[1])
         p_current, drawn = vocab.map_logits(
             _predict, net.head, hidden, may_change, noisy, keys, shared=(step.decoding,)

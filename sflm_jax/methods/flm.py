@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from sflm_jax import randomness, schedules, vocab
-from sflm_jax.options.ranges import PositiveFloat
 from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.nets.attention import soft_cap
+from sflm_jax.options.ranges import PositiveFloat
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
 
@@ -54,7 +54,8 @@ class FLM(Method):
         times, alphas = time_warp(net.vocabulary.size)
         return net(noisy, jnp.interp(alpha, alphas, times))
 
-    def alpha(self, network: Network, learned: schedules.Table | None, t: Array) -> Array:
+    def alpha(self, network: Network, table: schedules.Table | None, t: Array) -> Array:
+        t = self.named_schedule(t) if self.named_schedule else t
         return jnp.interp(t, *time_warp(network.vocabulary.size))
 
     def training_time(self, quantile: Array) -> Array:
@@ -88,12 +89,12 @@ class FLM(Method):
         """z <- z + (p - z) (alpha' - alpha) / (1 - alpha)."""
 
         def mean(decoding: vocab.Decoding, table: Array, logits: Array, keys: Array) -> Array:
-            if self.logit_cap:  # It comes after the temperature, and must not revive absent ids.
+            if self.logit_cap:  # The cap follows the temperature, and spares impossible ids.
                 capped = soft_cap(logits, self.logit_cap * decoding.temperature)
                 logits = jnp.where(logits > vocab.IMPOSSIBLE / 2, capped, logits)
             return vocab.mean_embedding(decoding, table, logits, keys)
 
-        hidden = self.denoise(net, noisy, step.alpha)
+        hidden = self.hidden(net, noisy, step)
         keys = randomness.position_keys(step.keys, noisy.shape[1])
         shared = (step.decoding, net.table.astype(net.head.kernel.dtype))
         target = vocab.map_logits(mean, net.head, hidden, step.free, keys, shared=shared)

@@ -1,7 +1,6 @@
 """MDLM: masked diffusion. Tokens are replaced by a mask, and revealed once while sampling."""
 
 import dataclasses
-from typing import ClassVar
 
 import jax.numpy as jnp
 
@@ -26,7 +25,8 @@ def _mask_id(net: Net) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MDLM(Method):
-    perplexity_key: ClassVar[str | None] = "perplexity_bound"
+    has_velocity = False
+    perplexity_key = "perplexity_bound"
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
         return with_mask_row(vocabulary)
@@ -54,5 +54,5 @@ class MDLM(Method):
         chance = (step.next_alpha - step.alpha) / (1 - step.alpha)
         reveal = randomness.uniform(reveal_keys, noisy.shape[1]) < chance[:, None]
         reveal &= step.free & (noisy == _mask_id(net))
-        hidden = self.denoise(net, noisy, step.alpha)
+        hidden = self.hidden(net, noisy, step)
         return jnp.where(reveal, self.draw(net, hidden, reveal, token_keys, step), noisy)

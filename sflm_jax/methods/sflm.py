@@ -9,13 +9,14 @@ from jaxtyping import Array
 
 from sflm_jax import randomness, schedules, sphere, vocab
 from sflm_jax.errors import UserError
-from sflm_jax.methods.base import Alpha, Mask, Method, Moves, Step, Tokens, Vectors, noise_level
+from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, noise_level
 from sflm_jax.nets import Net, Network, Wiring
+from sflm_jax.options.parts import Unused
 from sflm_jax.options.ranges import BelowOne, NonNegative, Positive, PositiveShare, Share
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
 
-_CARRY = _FRESH = 2**31  # A stream of a key that no position's key shares.
+_CARRY = 2**31  # An index that no position's key has.
 
 
 class Flow(NamedTuple):
@@ -26,16 +27,26 @@ class Flow(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SFLM(Method):
+    sampler = "sphere"
+
     truncation: PositiveShare | None = 0.1  # The delta of alpha*(delta); None runs up to 1.
     alpha_max: PositiveShare | None = None  # Takes the place of alpha*.
     alpha_min: BelowOne = 1e-3
-    shape: schedules.Shape = "linear"
+    shape: Literal["linear", "cosine"] = "linear"  # The schedule, unless `schedule.name` is set.
     adaptive: bool = True
     adapt_after: NonNegative = 1000  # Steps before the losses that the first refit uses.
     adapt_every: Positive = 50
-    # The network is told -ln of this share: alpha, or 1 - alpha.
+    # The time input is -log(alpha), or -log(1 - alpha).
     condition_on: Literal["signal", "noise"] = "signal"
     self_conditioning: Share = 0.0  # The share of training examples that get a first pass's mean.
+
+    def unused(self) -> Unused:
+        unused = dict.fromkeys(
+            ("adapt_after", "adapt_every") * (not self.adaptive), "`adaptive` is off"
+        )
+        if self.alpha_max and self.truncation:
+            unused["truncation"] = "`alpha_max` takes its place"
+        return unused | ({"shape": "schedule.name takes its place"} if self.named_schedule else {})
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
         return Wiring(rows=vocabulary.size, table_init="normal", carries=self.self_conditioning > 0)
@@ -51,14 +62,15 @@ class SFLM(Method):
         inputs = jnp.concatenate([noisy.z, noisy.carry], -1) if self.self_conditioning else noisy.z
         return net(inputs, noise_level(share))
 
-    def base_schedule(self, network: Network) -> schedules.Fixed:
+    def base_schedule(self, network: Network) -> schedules.Rescaled:
         high = self.alpha_max or 1.0
         if self.alpha_max is None and self.truncation is not None:
             size, width = network.vocabulary.size, network.settings.width
             high = schedules.truncation_bound(size, width, self.truncation)
         if self.alpha_min >= high:
             raise UserError(f"method.sflm.alpha_min={self.alpha_min} must be below {high}.")
-        return schedules.Fixed(low=self.alpha_min, high=high, shape=self.shape)
+        shape = self.named_schedule or schedules.SCHEDULES[self.shape]()
+        return schedules.Rescaled(low=self.alpha_min, high=high, shape=shape)
 
     def adaptive_schedule(self, network: Network, batch_size: int) -> schedules.Adaptive | None:
         base = self.base_schedule(network)
@@ -68,13 +80,13 @@ class SFLM(Method):
             base, batch_size=batch_size, every=self.adapt_every, warmup=self.adapt_after
         )
 
-    def alpha(self, network: Network, learned: schedules.Table | None, t: Array) -> Array:
-        if learned is None:
+    def alpha(self, network: Network, table: schedules.Table | None, t: Array) -> Array:
+        if table is None:
             return self.base_schedule(network)(t)
-        return schedules.interpolate(learned, t)
+        return schedules.interpolate(table, t)
 
     def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Flow:
-        z = self.rotate(net, _noise(net, keys, tokens), tokens, mask, alpha)
+        z = self.rotate(net, self.noise(net, keys, tokens.shape[1]), tokens, mask, alpha)
         noisy = self.encode(net, z, alpha)
         if not self.self_conditioning:
             return noisy
@@ -88,6 +100,9 @@ class SFLM(Method):
         )
         return noisy._replace(carry=carry)
 
+    def noise(self, net: Net, keys: Keys, length: int) -> Vectors:
+        return randomness.each(sphere.uniform, keys, (length, net.table.shape[1]))
+
     def rotate(self, net: Net, noise: Vectors, tokens: Tokens, mask: Mask, alpha: Alpha) -> Vectors:
         """z = slerp(noise, e_x, alpha). The embeddings learn through it."""
         clean = sphere.normalize(net.table[tokens])
@@ -97,7 +112,7 @@ class SFLM(Method):
         return dataclasses.replace(super().for_sampling(net), table=sphere.normalize(net.table))
 
     def start(self, net: Net, step: Step) -> Flow:
-        return self.encode(net, _noise(net, step.keys, step.template), step.alpha)
+        return self.encode(net, self.noise(net, step.keys, step.template.shape[1]), step.alpha)
 
     def clamp(self, net: Net, noisy: Flow, template: Tokens) -> Flow:
         """A committed token becomes part of the prompt."""
@@ -110,64 +125,26 @@ class SFLM(Method):
         return noisy.committed
 
     def step(self, net: Net, noisy: Flow, step: Step) -> Flow:
-        moves, is_open = step.moves, noisy.committed == FREE
-        judging = moves.commit is not None or moves.settle is not None
+        """One Euler step along the geodesic: z <- exp_z(v (alpha' - alpha) / (1 - alpha))."""
 
         def read(decoding: vocab.Decoding, table: Array, logits: Array, *rows: Array) -> tuple:
             return (
                 vocab.velocity(decoding, table, logits, *rows),
                 vocab.posterior_mean(table, logits) if self.self_conditioning else None,
-                vocab.argmax_with_prob(logits) if judging else None,
+                vocab.argmax_with_prob(logits) if step.wants_guess else None,
             )
 
-        hidden = self.denoise(net, noisy, step.alpha)
+        hidden, is_open = self.hidden(net, noisy, step), noisy.committed == FREE
         keys = randomness.position_keys(step.keys, is_open.shape[1])
-        decoding = step.decoding
-        if moves.renoise is not None:  # It steps far ahead, where a mean would be no token.
-            decoding = dataclasses.replace(decoding, velocity="stochastic")
-        shared = (decoding, net.table.astype(net.head.kernel.dtype))
-        v, carry, best = vocab.map_logits(
+        shared = (step.decoding, net.table.astype(net.head.kernel.dtype))
+        v, carry, guess = vocab.map_logits(
             read, net.head, hidden, is_open, noisy.z, keys, shared=shared
         )
-        return noisy._replace(
-            z=_advance(net, noisy.z, v, step),
-            carry=noisy.carry if carry is None else carry,
-            committed=_commit(noisy.committed, moves, *best) if judging else noisy.committed,
-        )
+        if step.wants_guess:
+            step.shared("guess", net, noisy, lambda: guess)
+        size = (step.next_alpha - step.alpha) / jnp.maximum(1 - step.alpha, 1e-6)
+        z = sphere.exp_map(noisy.z, size[:, None, None] * v)
+        return noisy._replace(z=z, carry=noisy.carry if carry is None else carry)
 
     def finish(self, net: Net, noisy: Flow, step: Step) -> Tokens:
         return self.likeliest(net, noisy, step._replace(template=noisy.committed))
-
-
-def _advance(net: Net, z: Vectors, v: Vectors, step: Step) -> Vectors:
-    """One Euler step along the geodesic: z <- exp_z(v (alpha' - alpha) / (1 - alpha)).
-
-    To renew a share of the noise, it goes past alpha' and rotates back towards a fresh point. The
-    signal is sin(alpha pi / 2) and such a rotation multiplies it, so the level ends at alpha'.
-    """
-
-    def euler(target: Alpha) -> Vectors:
-        size = (target - step.alpha) / jnp.maximum(1 - step.alpha, 1e-6)
-        return sphere.exp_map(z, size[:, None, None] * v)
-
-    def level(signal: Alpha) -> Alpha:
-        return jnp.arcsin(jnp.minimum(signal, 1)) * 2 / jnp.pi
-
-    if (share := step.moves.renoise) is None:
-        return euler(step.next_alpha)
-    signal = jnp.sin(step.next_alpha * jnp.pi / 2)
-    kept = jnp.sqrt(1 - share + share * signal**2)
-    fresh = _noise(net, randomness.key_at(step.keys, _FRESH), step.template)
-    return sphere.slerp(fresh, euler(level(signal / kept)), level(kept))
-
-
-def _commit(committed: Tokens, moves: Moves, best: Tokens, confidence: Array) -> Tokens:
-    is_open = committed == FREE
-    sure = jnp.zeros_like(is_open) if moves.commit is None else confidence >= moves.commit
-    if moves.settle is not None:
-        sure |= (~is_open | (confidence >= moves.settle)).all(1, keepdims=True)
-    return jnp.where(is_open & sure, best, committed)
-
-
-def _noise(net: Net, keys: Keys, like: Tokens) -> Vectors:
-    return randomness.each(sphere.uniform, keys, (like.shape[1], net.table.shape[1]))

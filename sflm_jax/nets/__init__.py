@@ -1,10 +1,17 @@
-"""The backbones, as Flax modules."""
+"""The backbones, by name. They are Flax modules."""
+
+import dataclasses
 
 from sflm_jax.nets.dit import DiT
+from sflm_jax.nets.layers import Block
 from sflm_jax.nets.network import Net, Network, Params
 from sflm_jax.nets.sarch import SArch
 from sflm_jax.nets.settings import ModelSettings, Wiring
+from sflm_jax.options.parts import Registry
 
-BACKBONES: dict[str, type[Network]] = {"dit": DiT, "sarch": SArch}
+_COMMON = [field.name for field in dataclasses.fields(Network)]
+BACKBONES = Registry("backbone", "model.backbone", Network, "dit", context=_COMMON)
+BACKBONES.update(dit=DiT, sarch=SArch)
+register = BACKBONES.register
 
-__all__ = ["BACKBONES", "ModelSettings", "Net", "Network", "Params", "Wiring"]
+__all__ = ["BACKBONES", "Block", "ModelSettings", "Net", "Network", "Params", "Wiring", "register"]

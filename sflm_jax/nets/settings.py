@@ -14,7 +14,6 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    backbone: Literal["dit", "sarch"] = "dit"
     width: Positive = 768
     depth: Positive = 12
     heads: Positive = 12

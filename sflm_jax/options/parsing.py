@@ -1,12 +1,13 @@
-"""Turns nested mappings (configs, flags, saved JSON) into checked, frozen settings."""
+"""Converts the values of configs, flags and saved JSON to checked, frozen settings."""
 
 import ast
 import contextlib
 import dataclasses
 import difflib
+import functools
 import os
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import pydantic
@@ -20,23 +21,28 @@ class Flag(str):
     """A value typed on the command line, which may spell a number, None or a list."""
 
 
-def build(cls: type[T], values: Any, prefix: str = "") -> T:
-    """An instance of a settings dataclass. Missing keys take their defaults."""
-    hints = typing.get_type_hints(cls, include_extras=True)
-    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
-    check_keys(values, names, prefix)
-    return cls(**{name: _convert(hints[name], values[name], prefix + name) for name in values})
+def build(cls: type[T], values: Mapping[str, Any], prefix: str, **context: Any) -> T:
+    """A settings dataclass from the values whose keys are `prefix` and a field's name."""
+    given = {key: field for key, field in _fields(cls, prefix).items() if key in values}
+    return cls(**{f.name: convert(f.type, values[key], key) for key, f in given.items()}, **context)
 
 
-def check_keys(values: Any, known: Collection[str], prefix: str) -> None:
-    if not isinstance(values, Mapping):
-        raise UserError(f"{prefix[:-1]} is a group of settings. Set one of: {', '.join(known)}.")
-    for name in values:
-        if name not in known:
-            raise unknown_key(prefix + name, [prefix + other for other in known])
+def values_of(settings: Any, prefix: str) -> dict[str, Any]:
+    """The inverse of `build`. Of a class, it gives the defaults."""
+    return {key: getattr(settings, f.name) for key, f in _fields(settings, prefix).items()}
 
 
-def unknown_key(key: str, known: Collection[str]) -> UserError:
+def _fields(cls: Any, prefix: str) -> dict[str, dataclasses.Field]:
+    return {prefix + f.name: f for f in dataclasses.fields(cls) if f.metadata.get("key", True)}
+
+
+def check_keys(keys: Iterable[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise _unknown_key(key, known)
+
+
+def _unknown_key(key: str, known: Collection[str]) -> UserError:
     leaf = key.rpartition(".")[2]
     close = [other for other in known if other.rpartition(".")[2] == leaf]
     close = difflib.get_close_matches(key, close or known, 1, 0 if close else 0.6)
@@ -53,18 +59,30 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _convert(hint: Any, value: Any, key: str) -> Any:
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return build(hint, value, f"{key}.")
-    adapter = pydantic.TypeAdapter(hint, config=pydantic.ConfigDict(allow_inf_nan=False))
+def unflatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *groups, name = key.split(".")
+        functools.reduce(lambda group, n: group.setdefault(n, {}), groups, nested)[name] = value
+    return nested
+
+
+def convert(hint: Any, value: Any, key: str) -> Any:
+    """The value as the type `hint`. `key` is for the error message."""
     problems = []
     for reading in _readings(value):
         try:
-            return adapter.validate_python(reading)
+            return _adapter(hint).validate_python(reading)
         except pydantic.ValidationError as error:
             problems.append(error.errors()[0]["msg"])
     reason = problems[-1 if typing.get_origin(hint) is tuple else 0].replace("Input", "It")
     raise UserError(f"{key}={value!r} is not allowed. {reason}.")
+
+
+@functools.cache
+def _adapter(hint: Any) -> pydantic.TypeAdapter:
+    return pydantic.TypeAdapter(hint, config=pydantic.ConfigDict(allow_inf_nan=False))
 
 
 def _readings(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Range-checked field types for settings. `sflm_jax.config` enforces them."""
+"""Range-checked field types for settings. `parsing.convert` enforces them."""
 
 from typing import Annotated
 

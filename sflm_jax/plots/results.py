@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib import ticker
 
-from sflm_jax.runtime import paths
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.validation import ExampleLosses, example_losses
-from sflm_jax.jobs import Job
-from sflm_jax.model import LanguageModel
+from sflm_jax.model import LanguageModel, load
 from sflm_jax.plots.figure import Picture
+from sflm_jax.runtime import paths
 from sflm_jax.schedules import GRID
+from sflm_jax.tasks.provenance import held_out
 from sflm_jax.training.logs import read_metrics
+from sflm_jax.training.settings import Settings
+from sflm_jax.training.workdir import saved_settings
 
 _FRONTIER_KEYS = ("steps", "temperature", "generative_perplexity", "entropy")
 _CURVES = ("loss", "validation_loss", "accuracy", "generative_perplexity")
@@ -54,9 +56,13 @@ def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Pic
 
 def noise_levels(run: paths.PathLike, examples: int = 512) -> Picture:
     """A run's held-out loss against the signal level, beside the schedule that it learned."""
-    lm, settings = (job := Job(workdir=run)).open_model()
-    split = job.new_examples(lm, settings)
-    return draw_levels(lm, example_losses(lm, split, examples=examples, seed=0, batch_size=None))
+    if (saved := saved_settings(folder := paths.resolve(run))) is None:
+        raise UserError(f"{run} holds no run. Train there first.")
+    settings = Settings(saved)
+    lm, task = load(run, settings.sample.ema), settings.task
+    prepared = lm.provenance.own_data(task, lm.codec, settings.not_data(folder))
+    split = held_out(task, prepared, lm.provenance.recovered(lm.codec, task.cache_dir)).nonempty()
+    return draw_levels(lm, example_losses(lm, split.spread(examples), 0, None))
 
 
 def draw_levels(lm: LanguageModel, losses: ExampleLosses) -> Picture:
@@ -76,9 +82,9 @@ def draw_levels(lm: LanguageModel, losses: ExampleLosses) -> Picture:
         color="C0",
         label="Base",
     )
-    if lm.learned is not None:
-        right.plot(GRID, lm.learned, color="C3", label="Learned")
-        visited = np.asarray(lm.learned)[:: len(GRID) // 32]
+    if (table := lm.net.schedule_table) is not None:
+        right.plot(GRID, table, color="C3", label="Learned")
+        visited = np.asarray(table)[:: len(GRID) // 32]
         left.plot(visited, np.zeros_like(visited), "|", color="C3", label="Learned steps")
     right.set(xlabel="Time", ylabel=r"Signal level $\alpha$")
     for axes in (left, right):

@@ -4,8 +4,8 @@ import os
 
 from etils import epath
 
-from sflm_jax.runtime import paths
 from sflm_jax.errors import UserError
+from sflm_jax.runtime import paths
 from sflm_jax.storage import authors, exports
 from sflm_jax.storage.spec import ModelSpec, StoredModel
 

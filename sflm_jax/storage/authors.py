@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 from etils import epath
-from flax import traverse_util
 
-from sflm_jax import data
-from sflm_jax.options import parsing
 from sflm_jax import schedules
 from sflm_jax.errors import UserError
-from sflm_jax.methods import method_class
-from sflm_jax.nets import ModelSettings, Params
+from sflm_jax.nets import Params
+from sflm_jax.options import parsing
 from sflm_jax.storage.spec import ModelSpec, StoredModel
 from sflm_jax.storage.torch_zip import Record, Tensor, TorchZip
+from sflm_jax.tasks.authors import training_data
 
 _METHODS = {"sfm": "sflm", "duo_base": "duo"} | {
     n: n for n in ("ar", "mdlm", "duo", "flm", "candi")
@@ -75,7 +73,6 @@ _FIXED: dict[str, dict[str, Any]] = {
     },
 }
 _TRAINING_ONLY = ("learnable_loss_weighting.", "sigma_map_prime.")  # FLM's; no sampler uses them.
-_CLUES = {"easy": 40, "medium": 35, "hard": 30}
 
 
 class _Config:
@@ -140,21 +137,16 @@ def _import(archive: TorchZip, ema: bool) -> StoredModel:
         tensors = dict(zip(tensors, saved["ema"]["shadow_params"], strict=True))
     arrays = {k: archive.read(t) for k, t in tensors.items() if not k.startswith(_TRAINING_ONLY)}
 
-    learned = None
+    table: Any = None
     if "noise.has_schedule" in state and archive.read(state["noise.has_schedule"]):
         table = archive.read(state["noise.alpha_vals"])[::-1]  # Their time runs the other way.
-        learned = np.interp(schedules.GRID, np.linspace(0, 1, len(table)), table).astype(np.float32)
-    spec = _spec(config, "sarch" if "sz" in tensors else "dit")
-    settings, provenance = _training_data(config, spec.codec), data.Provenance()
-    if spec.codec.task == "pairs":  # They hold out 1% of its rows at random, and not our 1%.
-        provenance = data.Provenance(unsplit=["tinygsm"])
-    elif settings:
-        puzzles = parsing.build(data.DataSettings, settings["data"], "data.")
-        provenance = data.Provenance(unhashed=puzzles, complete=True)
+        table = np.interp(schedules.GRID, np.linspace(0, 1, len(table)), table).astype(np.float32)
+    codec, settings, provenance = training_data(config)
+    spec = ModelSpec(_model_settings(config, "sarch" if "sz" in tensors else "dit"), codec)
     return StoredModel(
         spec=spec,
         params=convert_params(arrays, spec.model.heads),
-        learned=learned,
+        schedule_table=table,
         weights="ema" if ema else "raw",
         step=int(saved["global_step"]),
         settings=settings,
@@ -162,23 +154,7 @@ def _import(archive: TorchZip, ema: bool) -> StoredModel:
     )
 
 
-def _training_data(config: _Config, codec: data.Codec) -> dict[str, Any]:
-    """The settings that make their run's Sudoku puzzles again, split as theirs were."""
-    # A model of another length than the layout's cannot have been trained on their puzzles.
-    if codec.to_dict() != data.SudokuCodec(size=9, in_place=False).to_dict():
-        return {}
-    sudoku = {
-        "size": 9,
-        "clues": _CLUES.get(config.get("data.difficulty")),
-        "train_puzzles": config.get("data.num_train"),
-        "validation_puzzles": config.get("data.num_valid"),
-    }
-    if None in (seed := config.get("data.data_seed"), *sudoku.values()):
-        return {}
-    return {"data": {"task": "sudoku", "seed": seed, "sudoku": sudoku}}
-
-
-def _spec(config: _Config, backbone: str) -> ModelSpec:
+def _model_settings(config: _Config, backbone: str) -> dict[str, Any]:
     if (name := _METHODS.get(config["algo.name"])) is None:
         raise UserError(f"its method {config['algo.name']!r} is not one of {', '.join(_METHODS)}")
     for key, value in _FIXED[name].items():
@@ -196,12 +172,7 @@ def _spec(config: _Config, backbone: str) -> ModelSpec:
         "condition_width": config["model.cond_dim"],
         "dropout": config.get("model.dropout", 0.0),
     }
-    return ModelSpec(
-        method_name=name,
-        method=parsing.build(method_class(name), options, f"method.{name}."),
-        model=parsing.build(ModelSettings, model, "model."),
-        codec=_codec(config),
-    )
+    return parsing.flatten({"method": {"name": name, name: options}, "model": model})
 
 
 def _sflm_options(config: _Config) -> dict[str, Any]:
@@ -229,20 +200,6 @@ def _flm_options(config: _Config) -> dict[str, Any]:
     }
 
 
-def _codec(config: _Config) -> data.Codec:
-    tokenizer = config["data.tokenizer_name_or_path"]
-    if tokenizer == "sudoku":
-        return data.SudokuCodec(size=9, in_place=False, length=config["model.length"])
-    is_pairs = "gsm" in str(config["data.train"]).lower()
-    settings = data.DataSettings(
-        task="pairs" if is_pairs else "text",
-        tokenizer="openai-community/gpt2" if tokenizer == "gpt2" else tokenizer,
-        length=config["model.length"],
-        separator=config.get("data.separator", "\\n"),  # A backslash and an n, not a newline.
-    )
-    return data.make_codec(settings)
-
-
 def convert_params(arrays: dict[str, np.ndarray], heads: int) -> Params:
     flat: dict[str, np.ndarray] = {}
     layers: dict[str, dict[int, np.ndarray]] = {}
@@ -261,7 +218,7 @@ def convert_params(arrays: dict[str, np.ndarray], heads: int) -> Params:
     qkv = flat["blocks.qkv.kernel"]  # Their columns go (q/k/v, head); ours go (head, q/k/v).
     by_head = qkv.reshape(*qkv.shape[:2], 3, heads, -1).swapaxes(2, 3)
     flat["blocks.qkv.kernel"] = by_head.reshape(qkv.shape)
-    return traverse_util.unflatten_dict(flat, ".")
+    return parsing.unflatten(flat)
 
 
 def _rename(name: str, names: dict[str, str]) -> str:

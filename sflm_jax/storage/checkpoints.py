@@ -16,13 +16,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
-from sflm_jax.runtime import hosts
-from sflm_jax.options import parsing
-from sflm_jax.data import DataSettings, Provenance
-from sflm_jax.inputs.shards import digest
 from sflm_jax.errors import UserError
-from sflm_jax.storage.checksums import checksum
+from sflm_jax.options import parsing
+from sflm_jax.runtime import hosts
+from sflm_jax.storage.checksums import checksum, is_intact, signed
 from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version
+from sflm_jax.tasks import task_from
+from sflm_jax.tasks.provenance import Provenance
 
 # Orbax logs routine events as warnings, and prints a traceback for each error that it also raises.
 logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
@@ -40,14 +40,13 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(self._directory, options=options)
 
-    def save(self, step: int, items: dict[str, PyTree], about: dict[str, Any]) -> None:
+    def save(self, step: int, items: dict[str, PyTree], metadata: dict[str, Any]) -> None:
         items = items | {"seen": {"bytes": self._seen}}
         checksums = {name: checksum(tree) for name, tree in items.items()}
-        about = about | {"seen_bytes": len(self._seen), "checksums": checksums}
-        about["checksum"] = digest(about)
+        metadata = signed(metadata | {"seen_bytes": len(self._seen), "checksums": checksums})
         arrays = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         with self._writing():
-            args = ocp.args.Composite(about=ocp.args.JsonSave(about), **arrays)
+            args = ocp.args.Composite(about=ocp.args.JsonSave(metadata), **arrays)
             self._manager.save(step, args=args, force=True)
 
     def __enter__(self) -> Self:
@@ -81,56 +80,56 @@ def newest(path: epath.Path) -> epath.Path | None:
     return max(steps, key=lambda found: found.step).path if steps else None
 
 
-def read_about(checkpoint: epath.Path) -> dict[str, Any]:
+def read_metadata(checkpoint: epath.Path) -> dict[str, Any]:
     with _reading(checkpoint):
-        about = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(checkpoint / "about")
-        version = about["spec"]["format_version"]
+        metadata = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(checkpoint / "about")
+        version = metadata["spec"]["format_version"]
     check_version(version)
-    if about.keys() & {"checksum", "checksums"} and about.pop("checksum", None) != digest(about):
+    if not is_intact(metadata):
         raise _damaged(checkpoint, "about")
-    return about
+    return metadata
 
 
-def read_item(checkpoint: epath.Path, about: dict[str, Any], name: str, like: PyTree) -> PyTree:
+def read_item(checkpoint: epath.Path, metadata: dict[str, Any], name: str, like: PyTree) -> PyTree:
     """Restores into the shapes and shardings of `like`, whatever devices wrote the arrays."""
     with _reading(checkpoint):
         checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
         item = checkpointer.restore(checkpoint / name, args=ocp.args.StandardRestore(like))
-    if "checksums" in about and checksum(item) != about["checksums"][name]:
+    if "checksums" in metadata and checksum(item) != metadata["checksums"][name]:
         raise _damaged(checkpoint, name)
     return item
 
 
-def read_provenance(checkpoint: epath.Path, about: dict[str, Any]) -> Provenance:
-    if "seen_bytes" not in about:
-        settings = about["settings"]
+def read_provenance(checkpoint: epath.Path, metadata: dict[str, Any]) -> Provenance:
+    if "seen_bytes" not in metadata:
+        settings = metadata["settings"]
         return Provenance(
-            fingerprint=about["data"],
+            fingerprint=metadata["data"],
             complete=not settings["train"]["init_from"],
-            unhashed=parsing.build(DataSettings, settings["data"], "data."),
+            unhashed=task_from(parsing.flatten(settings)),
         )
-    like = {"bytes": np.empty(about["seen_bytes"], np.uint8)}
-    return Provenance.from_bytes(read_item(checkpoint, about, "seen", like)["bytes"].tobytes())
+    like = {"bytes": np.empty(metadata["seen_bytes"], np.uint8)}
+    return Provenance.from_bytes(read_item(checkpoint, metadata, "seen", like)["bytes"].tobytes())
 
 
 def read_model(checkpoint: epath.Path, *, ema: bool) -> StoredModel:
-    about = read_about(checkpoint)
-    spec = ModelSpec.from_dict(about["spec"])
+    metadata = read_metadata(checkpoint)
+    spec = ModelSpec.from_dict(metadata["spec"])
 
     def read(name: str, shapes: PyTree) -> PyTree:
         on_host = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
-        return read_item(checkpoint, about, name, on_host)
+        return read_item(checkpoint, metadata, name, on_host)
 
-    batch_size = about["settings"]["train"]["batch_size"]
+    batch_size = metadata["settings"]["train"]["batch_size"]
     schedule = spec.method.adaptive_schedule(spec.network, batch_size)
     return StoredModel(
         spec=spec,
-        params=read("ema" if ema else "params", spec.network.param_shapes()),
-        learned=None if schedule is None else read("schedule", schedule).table,
+        params=read("ema" if ema else "params", spec.param_shapes()),
+        schedule_table=None if schedule is None else read("schedule", schedule).table,
         weights="ema" if ema else "raw",
-        step=about["step"],
-        settings=about["settings"],
-        provenance=read_provenance(checkpoint, about),
+        step=metadata["step"],
+        settings=parsing.flatten(metadata["settings"]),
+        provenance=read_provenance(checkpoint, metadata),
     )
 
 

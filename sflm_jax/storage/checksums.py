@@ -19,11 +19,8 @@ def checksum(tree: PyTree) -> str:
     """
     arrays = jax.tree.leaves(tree)
     on_devices = all(isinstance(getattr(x, "sharding", None), NamedSharding) for x in arrays)
-    if (
-        arrays
-        and on_devices
-        and (platforms.current().checksums_on_device or jax.process_count() > 1)
-    ):
+    stay_there = platforms.current().checksums_on_device or jax.process_count() > 1
+    if arrays and on_devices and stay_there:
         replicated = NamedSharding(arrays[0].sharding.mesh, PartitionSpec())
         sums = jax.device_get(jax.jit(_sums, out_shardings=replicated)(arrays))
     else:
@@ -33,6 +30,17 @@ def checksum(tree: PyTree) -> str:
         for x, both in zip(arrays, sums, strict=True)
     ]
     return digest(sorted(hashes))  # Sorted, since Optax may reorder the fields of its state.
+
+
+def signed(metadata: dict[str, Any]) -> dict[str, Any]:
+    """The metadata with a checksum of itself."""
+    return metadata | {"checksum": digest(metadata)}
+
+
+def is_intact(metadata: dict[str, Any]) -> bool:
+    """Whether `signed` gave this metadata, or it is from before there were checksums."""
+    unsigned = {key: value for key, value in metadata.items() if key != "checksum"}
+    return not metadata.keys() & {"checksum", "checksums"} or signed(unsigned) == metadata
 
 
 def _sums(arrays: list[Any]) -> list[tuple[Any, Any]]:

@@ -8,13 +8,13 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 from etils import epath
-from flax import traverse_util
 
-from sflm_jax.runtime import paths
-from sflm_jax.data import Provenance
-from sflm_jax.inputs.shards import digest
 from sflm_jax.errors import UserError
+from sflm_jax.options import parsing
+from sflm_jax.runtime import paths
+from sflm_jax.storage.checksums import is_intact, signed
 from sflm_jax.storage.spec import ModelSpec, StoredModel, check_version
+from sflm_jax.tasks.provenance import Provenance
 
 DESCRIPTION = "sflm_jax.json"
 _TOKENIZER, _SCHEDULE, _SEEN = "tokenizer.json", "schedule.json", "seen.safetensors"
@@ -30,7 +30,7 @@ tags: [jax, {spec.method_name}]
 | | |
 |---|---|
 | method | {spec.method_name} |
-| backbone | {model.backbone}: {model.depth} blocks, width {model.width}, {model.heads} heads |
+| backbone | {spec.backbone.name}: {model.depth} blocks, width {model.width}, {model.heads} heads |
 | parameters | {parameters:,} |
 | task | {spec.codec.task}, {spec.codec.length} positions, {spec.codec.vocabulary.size:,} tokens |
 | training steps | {step:,} |
@@ -40,7 +40,7 @@ tags: [jax, {spec.method_name}]
 import sflm_jax
 
 lm = sflm_jax.load("path/to/this/folder")
-print({call})
+print({spec.codec.example_call})
 ```
 
 `ema.safetensors` holds the averaged weights, which `load` uses. `raw.safetensors` is read only
@@ -49,7 +49,7 @@ with `ema=False`.
 
 
 def write(folder: epath.Path, ema: StoredModel, raw: StoredModel) -> None:
-    """Never takes the place of other files. The folder is an export once its description is in."""
+    """Never overwrites other files. The description is written last, and marks a whole export."""
     files = _files(ema, raw)
 
     def is_ours(path: epath.Path) -> bool:
@@ -81,20 +81,19 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
 
     try:
         saved = json.loads((folder / DESCRIPTION).read_bytes())
-        checksums, claimed = saved.get("checksums"), saved.pop("checksum", None)
-        is_intact = (checksums is None and claimed is None) or claimed == digest(saved)
+        checksums, intact = saved.get("checksums"), is_intact(saved)
         check_version(saved["format_version"])
         if "tokenizer" in saved["codec"]:
             saved["codec"]["tokenizer"] = content(_TOKENIZER).decode()
-        learned = json.loads(content(_SCHEDULE))["learned_alpha"]
+        table = json.loads(content(_SCHEDULE))["learned_alpha"]
         arrays = safetensors.numpy.load(content(_weights_file(ema)))
         stored = StoredModel(
             spec=ModelSpec.from_dict(saved),
-            params=traverse_util.unflatten_dict(arrays, "."),
-            learned=None if learned is None else jnp.array(learned),
+            params=parsing.unflatten(arrays),
+            schedule_table=None if table is None else jnp.array(table),
             weights="ema" if ema else "raw",
             step=saved["step"],
-            settings={"sample": saved["sample"]},
+            settings=parsing.flatten(saved["sample"], "sample."),
             provenance=(
                 Provenance.from_bytes(content(_SEEN))
                 if _SEEN in (checksums or {})
@@ -107,7 +106,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
         if paths.is_remote(folder) and isinstance(error, OSError):
             raise
         raise _damaged(folder, repr(error)) from error
-    if not is_intact:  # Checked last, since a setting that does not fit says more.
+    if not intact:  # Checked last, since a setting that does not fit says more.
         raise _damaged(folder, f"{DESCRIPTION} does not match its checksum")
     return stored
 
@@ -128,26 +127,26 @@ def _checksum(name: str, content: bytes) -> str:
 def _files(ema: StoredModel, raw: StoredModel) -> dict[str, bytes]:
     spec, files = ema.spec, {}
     for stored in (ema, raw):
-        flat = traverse_util.flatten_dict(stored.params, sep=".")
+        flat = parsing.flatten(stored.params)
         arrays = {name: np.ascontiguousarray(array) for name, array in flat.items()}
         files[f"{stored.weights}.safetensors"] = safetensors.numpy.save(arrays)
 
-    saved = {**spec.to_dict(), "step": ema.step, "sample": ema.settings.get("sample", {})}
+    sample = parsing.unflatten(ema.settings).get("sample", {})
+    saved = {**spec.to_dict(), "step": ema.step, "sample": sample}
     if "tokenizer" in saved["codec"]:
         files[_TOKENIZER] = saved["codec"]["tokenizer"].encode()
         saved["codec"]["tokenizer"] = _TOKENIZER
-    learned = None if ema.learned is None else np.asarray(ema.learned).tolist()
-    files[_SCHEDULE] = json.dumps({"learned_alpha": learned}).encode()
+    table = None if ema.schedule_table is None else np.asarray(ema.schedule_table).tolist()
+    files[_SCHEDULE] = json.dumps({"learned_alpha": table}).encode()
     if ema.provenance.seen or ema.provenance.unsplit:
         files[_SEEN] = ema.provenance.to_bytes()
     saved["checksums"] = {name: _checksum(name, content) for name, content in files.items()}
-    files[DESCRIPTION] = json.dumps(saved | {"checksum": digest(saved)}, indent=2).encode()
+    files[DESCRIPTION] = json.dumps(signed(saved), indent=2).encode()
     files["README.md"] = _CARD.format(
         spec=spec,
         model=spec.model,
         step=ema.step,
         data=re.sub(r"([^\w\s])", r"\\\1", ema.provenance.name or "not recorded"),  # No markup.
-        parameters=spec.network.size(),
-        call="lm.solve([puzzle])" if spec.codec.task == "sudoku" else 'lm.generate(["The"]).text',
+        parameters=spec.size(),
     ).encode()
     return files

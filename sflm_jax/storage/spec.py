@@ -1,55 +1,94 @@
 """A model as it is stored: what it is, and its arrays."""
 
 import dataclasses
-import functools
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from sflm_jax.options import parsing
-from sflm_jax import schedules
-from sflm_jax.data import Codec, Provenance, codec_from_dict
+from sflm_jax import schedules, tasks
 from sflm_jax.errors import UserError
-from sflm_jax.methods import Method, method_class
-from sflm_jax.nets import BACKBONES, ModelSettings, Network, Params
+from sflm_jax.methods import METHODS
+from sflm_jax.nets import BACKBONES, ModelSettings, Params
+from sflm_jax.options import parsing
+from sflm_jax.schedules import SCHEDULES
+from sflm_jax.tasks import Codec
+from sflm_jax.tasks.provenance import Provenance
 
 FORMAT_VERSION = 1
 """Of checkpoints and exports. Raise it, and migrate in `from_dict`, when a part changes meaning."""
 
+GROUPS = ("method", "model", "schedule")
+"""The groups of settings that a model takes with it."""
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelSpec:
+
+class Architecture:
+    """The method, schedule and backbone that settings choose. `values` has them by dotted key."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.backbone = BACKBONES.choose(values, BACKBONES.name_in(values))
+        method = METHODS.choose(values, METHODS.name_in(values))
+        schedule = SCHEDULES.choose(values, name) if (name := SCHEDULES.name_in(values)) else None
+        self.method_name = method.name
+        self.method = method.make(named_schedule=schedule and schedule.make())
+        self.model = parsing.build(ModelSettings, values, "model.")
+        self.values = {
+            **method.values,
+            **self.backbone.values,
+            **parsing.values_of(self.model, "model."),
+            **(schedule.values if schedule else {SCHEDULES.key: None}),
+        }
+
+
+class ModelSpec(Architecture):
     """All that is needed to use a set of weights."""
 
-    method_name: str
-    method: Method
-    model: ModelSettings
-    codec: Codec
+    def __init__(self, values: Mapping[str, Any], codec: Codec) -> None:
+        super().__init__(values)
+        self.codec, vocabulary = codec, codec.vocabulary
+        self.network = self.backbone.make(
+            settings=self.model,
+            wiring=self.method.wiring(vocabulary),
+            vocabulary=vocabulary,
+            length=codec.length,
+        )
+        if self.method.named_schedule:
+            self._check_schedule(self.method.named_schedule)
 
-    @functools.cached_property
-    def network(self) -> Network:
-        vocabulary, backbone = self.codec.vocabulary, BACKBONES[self.model.backbone]
-        return backbone(self.model, self.method.wiring(vocabulary), vocabulary, self.codec.length)
+    def _check_schedule(self, schedule: schedules.Schedule) -> None:
+        name, t = self.values[SCHEDULES.key], jnp.asarray(schedules.GRID)
+        progress = np.asarray(schedule(t))
+        ends = progress.shape == t.shape and np.allclose(progress[[0, -1]], [0, 1], atol=1e-3)
+        if not (ends and (np.diff(progress) > -1e-6).all()):
+            raise UserError(f"The schedule {name} must rise from 0 at t = 0 to 1 at t = 1.")
+        one, other = (
+            dataclasses.replace(self.method, named_schedule=probe()).alpha(self.network, None, t)
+            for probe in (schedules.Schedule, schedules.Cosine)
+        )
+        if not self.network.wiring.conditioned or np.array_equal(one, other):
+            raise UserError(f"{self.method_name} does not follow schedule.name={name}. Unset it.")
+
+    def param_shapes(self) -> Params:
+        own = jax.eval_shape(lambda: self.method.own_weights(jax.random.key(0), self.network))
+        return self.network.param_shapes() | ({"method": own} if own else {})
+
+    def size(self) -> int:
+        """The number of parameters."""
+        return sum(x.size for x in jax.tree.leaves(self.param_shapes()))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "method": {"name": self.method_name, self.method_name: dataclasses.asdict(self.method)},
-            "model": dataclasses.asdict(self.model),
-            "codec": self.codec.to_dict(),
-        }
+        codec = tasks.codec_to_dict(self.codec)
+        return {"format_version": FORMAT_VERSION, **parsing.unflatten(self.values), "codec": codec}
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         check_version(saved["format_version"])
-        name = saved["method"]["name"]
-        return cls(
-            method_name=name,
-            method=parsing.build(method_class(name), saved["method"][name], f"method.{name}."),
-            model=parsing.build(ModelSettings, saved["model"], "model."),
-            codec=codec_from_dict(saved["codec"]),
-        )
+        values = parsing.flatten({group: saved.get(group, {}) for group in GROUPS})
+        spec = cls(values, tasks.codec_from_dict(saved["codec"]))
+        parsing.check_keys(values, spec.values)
+        return spec
 
 
 def check_version(version: int) -> None:
@@ -81,17 +120,17 @@ def check_tokens(model: Codec, given: Codec, name: str) -> None:
 class StoredModel:
     spec: ModelSpec
     params: Params
-    learned: schedules.Table | None  # The adaptive schedule, if the model has one.
+    schedule_table: schedules.Table | None  # Of the adaptive schedule, if the model has one.
     weights: Literal["ema", "raw"]
     step: int
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of its run, where known.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of its run, by dotted key.
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
     def __post_init__(self) -> None:
         # A model that lacks some of its weights would still sample, and give nonsense.
         wanted, found = (
             parsing.flatten(jax.tree.map(np.shape, tree))
-            for tree in (self.spec.network.param_shapes(), self.params)
+            for tree in (self.spec.param_shapes(), self.params)
         )
         for name in sorted(wanted.keys() | found.keys()):
             if wanted.get(name) != found.get(name):

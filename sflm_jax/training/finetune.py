@@ -1,45 +1,55 @@
-"""Fits another model's weights to a new run."""
+"""Fits trained models to a new run: the source of its first weights, and its teacher."""
 
 import dataclasses
 import logging
+from typing import Any
 
+import jax
 import numpy as np
 
-from sflm_jax import data, storage
 from sflm_jax.errors import UserError
-from sflm_jax.storage.spec import check_tokens
+from sflm_jax.storage.spec import ModelSpec, StoredModel, check_tokens
+from sflm_jax.tasks import Codec
 from sflm_jax.training.settings import Settings
 
-_log = logging.getLogger(__name__)
 
-
-def source_model(settings: Settings, codec: data.Codec) -> storage.StoredModel | None:
-    """The model that `train.init_from` names, checked against this run's network and tokenizer."""
-    if not (path := settings.train.init_from):
-        return None
-    source, spec = storage.read_model(path), settings.spec(codec)
-    check_tokens(source.spec.codec, codec, path)
-    if source.spec.model.heads != settings.model.heads:
-        raise UserError(f"{path} has model.heads={source.spec.model.heads}, which cannot change.")
-    params = dict(source.params)
-    if source.spec.method_name == spec.method_name:
+def as_source(source: StoredModel, settings: Settings, codec: Codec) -> StoredModel:
+    """The model of `train.init_from`, checked against this run's network and tokenizer."""
+    path, old, spec = str(settings.train.init_from), source.spec, settings.spec(codec)
+    check_tokens(old.codec, codec, path)
+    if old.model.heads != spec.model.heads:
+        raise UserError(f"{path} has model.heads={old.model.heads}, which cannot change.")
+    params, shapes = dict(source.params), spec.param_shapes()
+    if old.method.wiring(codec.vocabulary).rows == spec.network.wiring.rows:
         # For text the mask shares the unused padding id's row; for pairs it has the row after it.
-        old, new = source.spec.network.wiring.rows, spec.network.wiring.rows
-        rows = np.append(np.arange(new - 1), old - 1)
+        rows = np.append(np.arange(spec.network.wiring.rows - 1), old.network.wiring.rows - 1)
         for name in params.keys() & {"table", "head_kernel", "head_bias", "head_gain"}:
             params[name] = np.take(params[name], rows, 0 if name == "table" else -1)
-    if spec.network.wiring.carries:  # At zero, self-conditioning changes nothing yet.
-        zeros = np.zeros((2 * spec.model.width, spec.model.width), np.float32)
-        params.setdefault("carry", {"kernel": zeros})
-    elif params.pop("carry", None) is not None:
-        _log.warning("%s has self-conditioning, which this run leaves out.", path)
-    learned = source.learned if _levels(source.spec) == _levels(spec) else None
-    provenance = source.provenance.recovered(source.spec.codec, settings.data.cache_dir)
-    return dataclasses.replace(
-        source, spec=spec, params=params, learned=learned, provenance=provenance
-    )
+    for name, what in {"carry": "self-conditioning", "method": "weights of its method"}.items():
+        if name in params and name not in shapes:
+            del params[name]
+            logging.getLogger(__name__).warning("%s has %s, which this run leaves out.", path, what)
+    if "carry" in shapes:  # At zero, self-conditioning changes nothing yet.
+        params.setdefault(
+            "carry", {"kernel": np.zeros(shapes["carry"]["kernel"].shape, np.float32)}
+        )
+    if "method" in shapes and "method" not in params:
+        params["method"] = spec.method.own_weights(jax.random.key(settings.seed), spec.network)
+    bases = [getattr(x.method.adaptive_schedule(x.network, 1), "base", None) for x in (old, spec)]
+    table = source.schedule_table if bases[0] == bases[1] else None
+    return _with_hashes(source, settings, spec=spec, params=params, schedule_table=table)
 
 
-def _levels(spec: storage.ModelSpec) -> dict[str, object]:
-    """The method's options that a learned schedule may depend on."""
-    return dataclasses.asdict(spec.method) | {"self_conditioning": None}
+def as_teacher(teacher: StoredModel, settings: Settings, codec: Codec) -> StoredModel:
+    check_tokens(teacher.spec.codec, codec, "The teacher")
+    return _with_hashes(teacher, settings, spec=teacher_spec(teacher.spec.values, settings, codec))
+
+
+def teacher_spec(values: dict[str, object], settings: Settings, codec: Codec) -> ModelSpec:
+    """A teacher computes in the run's precision."""
+    return ModelSpec(values | {"model.precision": settings.model.precision}, codec)
+
+
+def _with_hashes(model: StoredModel, settings: Settings, **changes: Any) -> StoredModel:
+    provenance = model.provenance.recovered(model.spec.codec, settings.task.cache_dir)
+    return dataclasses.replace(model, provenance=provenance, **changes)

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from etils import epath
 
-from sflm_jax.runtime import paths
 from sflm_jax.errors import UserError
+from sflm_jax.runtime import paths
 from sflm_jax.runtime.retries import retrying
 from sflm_jax.training.workdir import METRICS, take_over
 
@@ -27,11 +27,13 @@ class Window:
     loss: float = 0.0
     grad_norm: float = 0.0
     seconds: float = 0.0
+    terms: dict[str, float] = dataclasses.field(default_factory=dict)  # The method's other losses.
 
     def means(self, tokens_per_step: int) -> dict[str, Any]:
         applied = self.steps - self.skipped
         return {
             "loss": self.loss / applied if applied else None,
+            **{f"loss_{name}": total / applied for name, total in self.terms.items()},
             "tokens_per_second": self.steps * tokens_per_step / self.seconds,
             "grad_norm": self.grad_norm / applied if applied else None,
             **({"skipped_steps": self.skipped} if self.skipped else {}),
@@ -89,7 +91,7 @@ class Logs:
             self.flush()
 
     def flush(self) -> None:
-        """Call it before a checkpoint, whose earlier lines would never be written again."""
+        """Call it before saving a checkpoint: a resumed run does not write earlier lines again."""
         self._board.flush()
         self._flushed = time.monotonic()
         if self._staged:  # An object in a bucket can only be replaced, and not often.

@@ -5,6 +5,7 @@ import dataclasses
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,28 +13,28 @@ import numpy as np
 from etils import epath
 from tqdm.auto import tqdm
 
-from sflm_jax import data
-from sflm_jax.runtime import devices
-from sflm_jax.runtime import hosts
-from sflm_jax.runtime import sharding
 from sflm_jax.errors import Interrupted, UserError
 from sflm_jax.evaluation.evaluator import Evaluator
-from sflm_jax.evaluation.scored import save_result
-from sflm_jax.evaluation.tasks import summary
+from sflm_jax.inputs.batches import train_batches
 from sflm_jax.model import LanguageModel
-from sflm_jax.storage import StoredModel, checkpoints
+from sflm_jax.runtime import devices, hosts, sharding
+from sflm_jax.storage import ModelSpec, StoredModel, checkpoints
+from sflm_jax.tasks import Result
+from sflm_jax.tasks.figures import summary
+from sflm_jax.tasks.prepared import PreparedData
+from sflm_jax.tasks.provenance import Provenance, held_out
 from sflm_jax.training import tracker
 from sflm_jax.training import workdir as folder
 from sflm_jax.training.interrupts import StopRequest
 from sflm_jax.training.logs import Logs, Window
 from sflm_jax.training.optimizer import Rewarm, learning_rate, updates_made
-from sflm_jax.training.plan import compile_step
+from sflm_jax.training.plan import candidates, compile_step
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.step import StepMetrics, TrainState
 
 MAX_SKIPPED = 20  # Non-finite steps in a row before a run gives up.
 _WARM_UP, _PROFILED = 3, 5  # Steps before a profile, and in it.
-_PARTS = ("params", "ema", "optimizer", "schedule")
+_PARTS = ("params", "ema", "optimizer", "schedule", "teacher")
 
 
 class Run:
@@ -43,38 +44,52 @@ class Run:
         self,
         settings: Settings,
         workdir: epath.Path,
-        prepared: data.PreparedData,
-        earlier: data.Provenance,
+        prepared: PreparedData,
+        earlier: Provenance,
+        *,
+        done: int = 0,
+        teacher: ModelSpec | None = None,
         rewarm: Rewarm | None = None,
     ) -> None:
-        """`earlier` says what the weights that it starts from were trained on."""
+        """`earlier` says what its first weights and its teacher were trained on."""
         self.settings, self.workdir, self.data, self._rewarm = settings, workdir, prepared, rewarm
-        self.spec, self.provenance = settings.spec(prepared.codec), earlier.after(prepared)
-        self.held_out = data.held_out(prepared, self.provenance)
+        task, codec = settings.task, prepared.codec
+        self.spec, self.provenance = settings.spec(codec), earlier.after(task, prepared)
+        self.held_out = held_out(task, prepared, self.provenance)
         self.evaluator = Evaluator(
-            settings.eval, settings.sample.options(), prepared.codec, self.provenance, self.held_out
+            settings.eval, task, settings.sample, codec, self.provenance, self.held_out
         )
         hosts.wait_for_hosts()
-        self.plan, self._step = compile_step(settings, self.spec, devices.memory(), rewarm)
+        planning = (settings, self.spec, devices.memory(), rewarm, teacher)
+        self.had_steps_left = done < settings.train.steps
+        if self.had_steps_left:
+            self.plan, self._step = compile_step(*planning)
+        else:
+            self.plan = next(candidates(*planning))
         self.metrics: dict[str, Any] | None = None  # Of the latest evaluation by this job.
-        self.done, self._window, self._skipped_in_a_row = 0, Window(), 0
+        self.done, self._window, self._skipped_in_a_row = done, Window(), 0
         self._logs: Logs | None = None  # Only the leading host has them.
         self._unlogged = False  # Whether the window holds the steps of a line not yet written.
 
-    def start(self, source: StoredModel | None = None) -> None:
-        """From fresh weights, or from those of another model."""
-        self.state = self.plan.initial_state(self.settings.seed, source and source.params)
-        if source and source.learned is not None and self.state.schedule is not None:
-            self._set_schedule(dataclasses.replace(self.state.schedule, table=source.learned))
+    def start(self, source: StoredModel | None, teacher: StoredModel | None) -> None:
+        """From fresh weights, or from those of `source`."""
+        frozen = None
+        if teacher:
+            arrays = {"params": teacher.params, "schedule_table": teacher.schedule_table}
+            frozen = {name: x for name, x in arrays.items() if x is not None}
+        self.state = self.plan.initial_state(self.settings.seed, source and source.params, frozen)
+        if source and source.schedule_table is not None and self.state.schedule is not None:
+            self._set_schedule(
+                dataclasses.replace(self.state.schedule, table=source.schedule_table)
+            )
 
-    def resume(self, checkpoint: epath.Path, about: dict[str, Any]) -> None:
+    def resume(self, checkpoint: epath.Path, metadata: dict[str, Any]) -> None:
         like = self.plan.abstract_state()
         parts = {
-            name: checkpoints.read_item(checkpoint, about, name, part)
+            name: checkpoints.read_item(checkpoint, metadata, name, part)
             for name, part in _parts(like).items()
         }
-        self.done, self._window = about["step"], Window(**about["window"])
-        self._unlogged = about["ends_window"]
+        self._window, self._unlogged = Window(**metadata["window"]), metadata["ends_window"]
         step = sharding.put_weights(np.asarray(self.done, np.int32), self.plan.mesh)
         self.state = dataclasses.replace(like, step=step, **parts)
 
@@ -84,15 +99,17 @@ class Run:
         stored = StoredModel(
             spec=self.spec,
             params=self.state.ema if ema else self.state.params,
-            learned=self.state.learned,
+            schedule_table=self.state.schedule_table,
             weights="ema" if ema else "raw",
             step=self.done,
-            settings=self.settings.to_dict(),
+            settings=self.settings.values,
             provenance=self.provenance,
         )
         return LanguageModel(stored, self.plan.mesh)
 
-    def train(self, *, profile: bool = False) -> None:
+    def train(self, save_result: Callable[..., object], *, profile: bool = False) -> None:
+        """The leading host calls save_result(result, scored, model) after each evaluation."""
+        self._save_result = save_result
         train, leader = self.settings.train, devices.is_leader()
         if profile and self.done == train.steps:
             raise UserError("The run is finished, so it has no step to profile. Raise train.steps.")
@@ -101,8 +118,10 @@ class Run:
                 folder.save_settings(self.workdir, self.settings, finished=self.done == train.steps)
                 tracked = None
                 if train.wandb_project:
-                    about = (train.wandb_project, self.workdir, self.settings.to_dict())
-                    tracked = stack.enter_context(tracker.open_run(*about, resumed=self.done > 0))
+                    metadata = (train.wandb_project, self.workdir, self.settings.to_dict())
+                    tracked = stack.enter_context(
+                        tracker.open_run(*metadata, resumed=self.done > 0)
+                    )
                 self._logs = stack.enter_context(Logs(self.workdir, self.done, tracked))
             hosts.wait_for_hosts()
             self._stop = stack.enter_context(StopRequest())
@@ -125,15 +144,17 @@ class Run:
                 with devices.profiling(self.workdir):
                     self._steps(until=min(self.done + _PROFILED, train.steps))
             self._steps(until=train.steps)
-            if self.metrics is None:  # It was finished, perhaps under other sampling settings.
-                self._evaluate()
 
     def _steps(self, until: int) -> None:
         train, mesh, seed = self.settings.train, self.plan.mesh, np.uint32(self.settings.seed)
         rows = sharding.own_rows(mesh, train.batch_size)
         start = self.done * train.batch_size
-        batches = data.train_batches(
-            self.data, batch_size=train.batch_size, seed=self.settings.seed, start=start, rows=rows
+        batches = train_batches(
+            self.data.train,
+            batch_size=train.batch_size,
+            seed=self.settings.seed,
+            start=start,
+            rows=rows,
         )
         pending: StepMetrics | None = None
         self._clock = time.perf_counter()
@@ -142,7 +163,7 @@ class Run:
             batch = sharding.put_own_rows(local, mesh, train.batch_size)
             self.state, latest = self._step(self.state, seed, *batch)
             # Metrics are read a step late, so that the device never waits for the host.
-            stopping = pending is not None and self._absorb(pending)
+            stopping = pending is not None and self._count_step(pending)
             self.done, pending = self.done + 1, latest
 
             if self.state.schedule is not None and self.state.schedule.is_due(self.done):
@@ -150,7 +171,7 @@ class Run:
             logging = self._evaluates() or self.done % train.log_every == 0
             saving = stopping or self._evaluates() or self.done % train.checkpoint_every == 0
             if logging or saving or self.done == until:
-                stopping |= self._absorb(pending)
+                stopping |= self._count_step(pending)
                 pending = None
                 if saving or stopping:
                     self._save(ends_window=logging)
@@ -159,14 +180,17 @@ class Run:
             if stopping and self.done < train.steps:
                 raise Interrupted(self.done, self._stop.signal or signal.SIGTERM)
 
-    def _absorb(self, metrics: StepMetrics) -> bool:
+    def _count_step(self, metrics: StepMetrics) -> bool:
         """Waits for step `done` and counts it. Returns whether all hosts should stop."""
         metrics, window = jax.device_get(metrics), self._window
         elapsed, self._clock = time.perf_counter() - self._clock, time.perf_counter()
         window.steps += 1
         window.seconds += elapsed
+        loss = metrics.losses.pop("loss")
         if metrics.applied:
-            window.loss += float(metrics.loss)
+            for name, value in metrics.losses.items():
+                window.terms[name] = window.terms.get(name, 0) + float(value)
+            window.loss += float(loss)
             window.grad_norm += float(metrics.grad_norm)
             self._skipped_in_a_row = 0
         else:
@@ -174,13 +198,13 @@ class Run:
             self._skipped_in_a_row += 1
         if self._skipped_in_a_row == min(MAX_SKIPPED, self.settings.train.steps):
             raise UserError(
-                f"The {'gradient' if np.isfinite(metrics.loss) else 'loss'} was not finite at "
+                f"The {'gradient' if np.isfinite(loss) else 'loss'} was not finite at "
                 f"every step from {self.done - self._skipped_in_a_row + 1} to {self.done}. None of "
                 "them changed the weights. Start again with a lower optimizer.learning_rate, or "
                 "resume with --config.model.precision=float32."
             )
         speed = self._tokens_per_step * window.steps / window.seconds
-        self._bar.set_postfix_str(f"loss {metrics.loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+        self._bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
         self._bar.update()
         return bool(metrics.stop or (self._stop.signal and jax.process_count() == 1))
 
@@ -189,7 +213,7 @@ class Run:
         return self.done == last or (every is not None and self.done % every == 0)
 
     def _save(self, *, ends_window: bool) -> None:
-        about = {
+        metadata = {
             "step": self.done,
             "spec": self.spec.to_dict(),
             "settings": self.settings.to_dict(),
@@ -198,16 +222,22 @@ class Run:
             "ends_window": ends_window,
             "rewarm": self._rewarm and list(self._rewarm),
         }
+        if teacher := self.plan.trainer.teacher:
+            metadata["teacher"] = teacher.values
         if self._logs:
             self._logs.flush()
-        self._checkpoints.save(self.done, _parts(self.state), about)
+        self._checkpoints.save(self.done, _parts(self.state), metadata)
 
     def _report(self) -> None:
         metrics = self._window.means(self._tokens_per_step)
         rate = learning_rate(self.settings.optimizer, self.settings.train.steps, self._rewarm)
         metrics["learning_rate"] = float(rate(updates_made(self.state.optimizer) - 1))
         if self._evaluates():
-            metrics |= self._evaluate()
+            # Several hosts can stop only together, which is between steps.
+            alone = jax.process_count() == 1
+            with self._stop.at_once(self.done) if alone else contextlib.nullcontext():
+                result = self.evaluator(lm := self.model())
+            metrics |= self.keep(result, lm)
             if self._logs and self.done < self.settings.train.steps:
                 self._bar.write(f"Step {self.done}: {summary(metrics)}")
             self._clock = time.perf_counter()
@@ -215,15 +245,10 @@ class Run:
             self._logs.write(self.done, metrics)
         self._window = Window()
 
-    def _evaluate(self) -> dict[str, Any]:
-        # Several hosts can stop only together, which is between steps.
-        alone = jax.process_count() == 1
-        with self._stop.at_once(self.done) if alone else contextlib.nullcontext():
-            lm = self.model()
-            result = self.evaluator(lm)
-        if self._logs:
-            scored, settings = self.evaluator.scored, self.settings.to_dict()
-            save_result(self.workdir / "eval", result, scored, lm, settings)
+    def keep(self, result: Result, lm: LanguageModel) -> dict[str, Any]:
+        """Saves an evaluation, and returns its metrics."""
+        if devices.is_leader():
+            self._save_result(result, self.evaluator.scored, lm)
         self.metrics = result.metrics
         return result.metrics
 

@@ -41,13 +41,12 @@ class Plan:
             sharding.weight_shardings(shapes, self.mesh, self.trainer.network.splits),
         )
 
-    def initial_state(self, seed: int, params: Any = None) -> TrainState:
+    def initial_state(self, seed: int, params: Any = None, teacher: Any = None) -> TrainState:
         """Creates the state already sharded, so that no device ever holds the whole of it."""
         where = jax.tree.map(lambda x: x.sharding, self.abstract_state())
         make = jax.jit(self.trainer.initial_state, out_shardings=where)
-        return make(
-            np.uint32(seed), sharding.put_weights(params, self.mesh, self.trainer.network.splits)
-        )
+        given = sharding.put_weights((params, teacher), self.mesh, self.trainer.network.splits)
+        return make(np.uint32(seed), *given)
 
     def trace_step(self) -> jax.stages.Traced:
         state, size = self.abstract_state(), self.trainer.batch_size
@@ -106,11 +105,16 @@ def step_flops(settings: Settings, network: Network) -> int:
 
 
 def candidates(
-    settings: Settings, spec: ModelSpec, memory: int, rewarm: Rewarm | None = None
+    settings: Settings,
+    spec: ModelSpec,
+    memory: int,
+    rewarm: Rewarm | None = None,
+    teacher: ModelSpec | None = None,
 ) -> Iterator[Plan]:
     """The plans that may fit, fastest first. All give the same result, up to rounding."""
     train, network = settings.train, spec.network
-    mesh = sharding.make_mesh(settings.mesh, _STATE_BYTES * network.size() / memory)
+    state = _STATE_BYTES * spec.size() + (4 * teacher.size() if teacher else 0)
+    mesh = sharding.make_mesh(settings.mesh, state / memory)
     if spec.model.heads % settings.mesh.tensor:
         raise UserError(
             f"mesh.tensor={settings.mesh.tensor} must divide model.heads={spec.model.heads}."
@@ -136,6 +140,7 @@ def candidates(
             ema_decay=settings.optimizer.ema_decay,
             batch_size=train.batch_size,
             micro_batches=each // size,
+            teacher=teacher,
         )
         plan = Plan(trainer=trainer, mesh=mesh)
         fits = plan.state_bytes() + plan.activation_bytes() <= _HEADROOM * memory
@@ -144,10 +149,14 @@ def candidates(
 
 
 def compile_step(
-    settings: Settings, spec: ModelSpec, memory: int, rewarm: Rewarm | None = None
+    settings: Settings,
+    spec: ModelSpec,
+    memory: int,
+    rewarm: Rewarm | None = None,
+    teacher: ModelSpec | None = None,
 ) -> tuple[Plan, jax.stages.Compiled]:
     """The first plan whose compiled step fits."""
-    for plan in candidates(settings, spec, memory, rewarm):
+    for plan in candidates(settings, spec, memory, rewarm, teacher):
         options = platforms.current().step_options if plan.mesh.size == 1 else None
         try:
             step = plan.trace_step().lower().compile(options)

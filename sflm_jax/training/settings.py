@@ -2,19 +2,23 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
-from sflm_jax.options import parsing
-from sflm_jax.runtime import paths
-from sflm_jax.data import Codec, DataSettings, NotData
 from sflm_jax.evaluation.evaluator import EvalSettings
+from sflm_jax.methods import METHODS
+from sflm_jax.nets import BACKBONES, ModelSettings
+from sflm_jax.options import parsing
+from sflm_jax.options.parts import Registry
 from sflm_jax.options.ranges import Positive, Seed
-from sflm_jax.methods import METHODS, Method, method_class
-from sflm_jax.nets import ModelSettings
-from sflm_jax.samples import SampleOptions
+from sflm_jax.runtime import paths
 from sflm_jax.runtime.sharding import MeshSettings
-from sflm_jax.storage import ModelSpec
+from sflm_jax.samplers import SAMPLERS, SampleOptions
+from sflm_jax.schedules import SCHEDULES
+from sflm_jax.storage.spec import Architecture, ModelSpec
+from sflm_jax.tasks import TASKS, Codec
 from sflm_jax.training.optimizer import OptimizerSettings
+
+REGISTRIES: tuple[Registry[Any], ...] = (METHODS, SAMPLERS, BACKBONES, SCHEDULES, TASKS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,13 +26,12 @@ class TrainSettings:
     steps: Positive = 1_000_000
     batch_size: Positive = 512  # Over all devices.
     micro_batch_size: Positive | None = None  # Most examples on a device at once; None fits memory.
-    remat: bool | None = (
-        None  # Recompute blocks in the backward pass; None does if memory is short.
-    )
+    remat: bool | None = None  # Recompute blocks in the backward pass; None: if memory is short.
     log_every: Positive = 100
     checkpoint_every: Positive = 1000
     keep_checkpoints: Positive | None = 3  # None keeps all.
     init_from: str | None = None  # Anything that `sflm_jax.load` opens, to fine-tune it.
+    teacher: str | None = None  # Likewise, for a method that reads one. None takes `init_from`.
     report: bool = True  # Whether a finished run writes report.html.
     wandb_project: str | None = None  # Logs to Weights & Biases as well.
 
@@ -38,54 +41,62 @@ class SampleSettings(SampleOptions):
     count: Positive = 2  # How many samples to show when there are no prompts.
     ema: bool = True  # Sample and evaluate the averaged weights, not the raw ones.
 
-    def options(self) -> SampleOptions:
-        names = (field.name for field in dataclasses.fields(SampleOptions))
-        return SampleOptions(**{name: getattr(self, name) for name in names})
+
+_GROUPS = {
+    "model.": ModelSettings,
+    "optimizer.": OptimizerSettings,
+    "train.": TrainSettings,
+    "mesh.": MeshSettings,
+    "sample.": SampleSettings,
+    "eval.": EvalSettings,
+}
+_SEED = 1
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Common:
-    seed: Seed = 1
-    model: ModelSettings = dataclasses.field(default_factory=ModelSettings)
-    data: DataSettings = dataclasses.field(default_factory=DataSettings)
-    optimizer: OptimizerSettings = dataclasses.field(default_factory=OptimizerSettings)
-    train: TrainSettings = dataclasses.field(default_factory=TrainSettings)
-    mesh: MeshSettings = dataclasses.field(default_factory=MeshSettings)
-    sample: SampleSettings = dataclasses.field(default_factory=SampleSettings)
-    eval: EvalSettings = dataclasses.field(default_factory=EvalSettings)
+def defaults() -> dict[str, Any]:
+    """Every key, with those of all registered parts."""
+    values: dict[str, Any] = {"seed": _SEED}
+    for prefix, group in _GROUPS.items():
+        values |= parsing.values_of(group, prefix)
+    for registry in REGISTRIES:
+        values |= registry.defaults()
+    return values
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(_Common):
-    """In a config, `method` holds `name` and one group of options for each method."""
+class Settings(Architecture):
+    """Built from nested or dotted values. `values` keeps the keys of the chosen parts alone."""
 
-    method_name: str = "sflm"
-    method: Method = dataclasses.field(default_factory=METHODS["sflm"])
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        super().__init__(values := parsing.flatten(given))
+        self.seed: int = parsing.convert(Seed, values.get("seed", _SEED), "seed")
+        self.optimizer = parsing.build(OptimizerSettings, values, "optimizer.")
+        self.train = parsing.build(TrainSettings, values, "train.")
+        self.mesh = parsing.build(MeshSettings, values, "mesh.")
+        self.eval = parsing.build(EvalSettings, values, "eval.")
+        self.sample = SampleSettings.from_values(values, self.method)
+        named_sampler = SAMPLERS.name_in(values)
+        sampler = SAMPLERS.choose(values, named_sampler or self.method.sampler)
 
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        methods = values.get("method", {})
-        name = str(methods.get("name", "sflm"))
-        method = parsing.build(method_class(name), methods.get(name, {}), f"method.{name}.")
-        common = parsing.build(_Common, {key: values[key] for key in values if key != "method"})
-        if not method.infills:  # It would never see the clues that lie after a blank.
-            sudoku = dataclasses.replace(common.data.sudoku, in_place=False)
-            common = dataclasses.replace(
-                common, data=dataclasses.replace(common.data, sudoku=sudoku)
-            )
-        return cls(method_name=name, method=method, **vars(common))
+        task = TASKS.choose(values, TASKS.name_in(values))
+        needed = {} if self.method.infills else task.make().for_prefixes()
+        keys = TASKS.option_keys(task.name)
+        self.overridden = {
+            keys[field]: x for field, x in needed.items() if task.options[field] != x
+        }
+        task = TASKS.choose(values | self.overridden, task.name)
+        self.task = task.make()
+
+        self.values |= {"seed": self.seed, **task.values, **sampler.values}
+        self.values[SAMPLERS.key] = named_sampler  # If unset, it follows the method.
+        for prefix in _GROUPS:
+            self.values |= parsing.values_of(getattr(self, prefix[:-1]), prefix)
 
     def to_dict(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self)
-        name = values.pop("method_name")
-        return values | {"method": {"name": name, name: values["method"]}}
+        return parsing.unflatten(self.values)
 
-    def not_data(self, workdir: paths.PathLike | None) -> NotData:
-        folders = (workdir, self.eval.judge, self.train.init_from)
-        gsm8k = self.eval.gsm8k if self.data.task == "pairs" else None
-        return NotData(folders=list(filter(None, folders)), evaluated=[gsm8k] if gsm8k else [])
+    def not_data(self, workdir: paths.PathLike | None) -> list[paths.PathLike]:
+        """The run's folders that hold something else than training data."""
+        return list(filter(None, [workdir, self.train.init_from, self.train.teacher]))
 
     def spec(self, codec: Codec) -> ModelSpec:
-        return ModelSpec(
-            method_name=self.method_name, method=self.method, model=self.model, codec=codec
-        )
+        return ModelSpec(self.values, codec)

@@ -9,10 +9,12 @@ import optax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sflm_jax import randomness, schedules
-from sflm_jax.methods.base import Mask, Method, Tokens
+from sflm_jax import randomness, schedules, vocab
+from sflm_jax.errors import UserError
+from sflm_jax.methods.base import Mask, Method, Teacher, Tokens, TrainingBatch
 from sflm_jax.nets import Net, Network, Params
 from sflm_jax.runtime import platforms, sharding
+from sflm_jax.storage import ModelSpec
 
 _INIT, _TRAIN = 0, 1  # Streams of the seed.
 
@@ -26,16 +28,17 @@ class TrainState:
     ema: Params
     optimizer: optax.OptState
     schedule: schedules.Adaptive | None
+    teacher: dict[str, Any] | None = None  # Its `params`, and its `schedule_table` if it has one.
 
     @property
-    def learned(self) -> schedules.Table | None:
+    def schedule_table(self) -> schedules.Table | None:
         return None if self.schedule is None else self.schedule.table
 
 
 class StepMetrics(NamedTuple):
-    loss: Float[Array, ""]
+    losses: dict[str, Float[Array, ""]]  # "loss" is the one that is minimised.
     grad_norm: Float[Array, ""]
-    applied: Bool[Array, ""]  # False if either is not finite; the step then changes nothing.
+    applied: Bool[Array, ""]  # False if the loss or gradient is not finite; nothing changes then.
     stop: Bool[Array, ""]  # Whether any host has asked to stop.
 
 
@@ -47,16 +50,26 @@ class Trainer:
     ema_decay: float
     batch_size: int
     micro_batches: int = 1
+    teacher: ModelSpec | None = None
 
-    def initial_state(self, seed: Int[Array, ""], params: Params | None = None) -> TrainState:
-        if params is None:
-            params = self.network.initial_params(jax.random.fold_in(jax.random.key(seed), _INIT))
+    def initial_state(
+        self, seed: Int[Array, ""], params: Params | None = None, teacher: Any = None
+    ) -> TrainState:
+        key = jax.random.fold_in(jax.random.key(seed), _INIT)
+        params = params or self.method.initial_params(key, self.network)
+        if spec := self.teacher:  # Without `teacher`, only the shapes are of use.
+            adaptive = spec.method.adaptive_schedule(spec.network, 1)
+            shapes = {"params": spec.method.initial_params(key, spec.network)}
+            teacher = (
+                shapes | ({"schedule_table": adaptive.table} if adaptive else {}) | (teacher or {})
+            )
         return TrainState(
             step=jnp.zeros((), jnp.int32),
             params=params,
             ema=params,
             optimizer=self.optimizer.init(params),
             schedule=self.method.adaptive_schedule(self.network, self.batch_size),
+            teacher=teacher,
         )
 
     def step(
@@ -71,22 +84,24 @@ class Trainer:
         counts = self.method.scored(mask).sum(1)
         total = jnp.maximum(counts.sum(), 1)
         grads, sums, alphas = self._gradients(state, key, tokens, mask, total)
-        loss, grad_norm = sums.sum() / total, optax.tree.norm(grads)
+        losses = {name: by_example.sum() / total for name, by_example in sums.items()}
+        grad_norm = optax.tree.norm(grads)
+        teacher, state = state.teacher, dataclasses.replace(state, teacher=None)  # Never updated.
 
         def update(state: TrainState) -> TrainState:
             if state.schedule is not None:
-                losses = sums / jnp.maximum(counts, 1)
-                schedule = state.schedule.record(state.step, alphas, losses, counts > 0)
+                means = sums["loss"] / jnp.maximum(counts, 1)
+                schedule = state.schedule.record(state.step, alphas, means, counts > 0)
                 state = dataclasses.replace(state, schedule=schedule)
             return self.apply(state, grads)
 
-        applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+        applied = jnp.isfinite(losses["loss"]) & jnp.isfinite(grad_norm)
         if platforms.current().skip_by_branch:
             updated = jax.lax.cond(applied, update, lambda state: state, state)
         else:
             updated = optax.tree.where(applied, update(state), state)
-        metrics = StepMetrics(loss, grad_norm, applied, stop.any())
-        return dataclasses.replace(updated, step=state.step + 1), metrics
+        metrics = StepMetrics(losses, grad_norm, applied, stop.any())
+        return dataclasses.replace(updated, step=state.step + 1, teacher=teacher), metrics
 
     def apply(self, state: TrainState, grads: Params) -> TrainState:
         """The optimiser, then the EMA, then the backbone's constraint, in the paper's order."""
@@ -99,16 +114,28 @@ class Trainer:
 
     def _gradients(
         self, state: TrainState, key: Array, tokens: Tokens, mask: Mask, total: Int[Array, ""]
-    ) -> tuple[Params, Float[Array, " b"], Float[Array, " b"]]:
-        """Of the mean loss over the whole batch; with each example's summed loss and its alpha."""
+    ) -> tuple[Params, dict[str, Float[Array, " b"]], Float[Array, " b"]]:
+        """The gradient of the batch's mean loss, and each example's summed losses and alpha."""
+
+        def bound(network: Network, params: Params, table: Any, dropout_keys: Any = None) -> Net:
+            return dataclasses.replace(
+                Net.bind(network, params, dropout_keys), schedule_table=table
+            )
+
+        ema, teacher = bound(self.network, state.ema, state.schedule_table), None
+        if self.teacher and (frozen := state.teacher):
+            net = bound(self.teacher.network, frozen["params"], frozen.get("schedule_table"))
+            teacher = Teacher(self.teacher.method, net)
 
         def objective(params: Params, index: Array, tokens: Tokens, mask: Mask) -> Any:
             index, tokens, mask = map(sharding.keep_split, (index, tokens, mask))
             keys, dropout_keys = randomness.split(randomness.example_keys(key, index))
-            net = Net.bind(self.network, params, dropout_keys)
-            strata = (index, self.batch_size)
-            loss, alpha = self.method.example_losses(net, state.learned, keys, strata, tokens, mask)
-            return loss.total / total, (loss.by_position.sum(1), alpha)
+            net = bound(self.network, params, state.schedule_table, dropout_keys)
+            keys, alpha = self.method.draw_alphas(net, keys, index, self.batch_size)
+            batch = TrainingBatch(keys, tokens, mask, alpha, ema, teacher)
+            losses = _checked(self.method.training_losses(net, batch), mask.shape)
+            sums = {name: loss.by_position.sum(1) for name, loss in losses.items()}
+            return losses["loss"].total / total, (sums, alpha)
 
         gradient = jax.grad(objective, has_aux=True)
         batch = (jnp.arange(self.batch_size), tokens, mask)
@@ -122,5 +149,14 @@ class Trainer:
 
         # Strided, so that every device holds its share of every micro-batch.
         parts = [x.reshape(-1, self.micro_batches, *x.shape[1:]).swapaxes(0, 1) for x in batch]
-        grads, (sums, alphas) = jax.lax.scan(accumulate, optax.tree.zeros_like(state.params), parts)
-        return grads, sums.T.ravel(), alphas.T.ravel()
+        grads, extras = jax.lax.scan(accumulate, optax.tree.zeros_like(state.params), parts)
+        return grads, *jax.tree.map(lambda x: x.T.ravel(), extras)
+
+
+def _checked(terms: Any, shape: tuple[int, ...]) -> dict[str, vocab.Loss]:
+    if not isinstance(terms, dict) or "loss" not in terms:
+        raise UserError('training_losses must return a dict with the key "loss".')
+    for name, term in terms.items():
+        if not isinstance(term, vocab.Loss) and jnp.shape(term) != shape:
+            raise UserError(f"The loss {name!r} has shape {jnp.shape(term)}, not [batch, length].")
+    return {k: x if isinstance(x, vocab.Loss) else vocab.Loss(x.sum(), x) for k, x in terms.items()}

@@ -1,7 +1,6 @@
 """A run's folder: who may write in it, and whether a command continues the run that it holds."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import math
@@ -12,13 +11,12 @@ from typing import Any
 import filelock
 from etils import epath
 
-from sflm_jax.runtime import devices
-from sflm_jax.options import parsing
-from sflm_jax.runtime import paths
-from sflm_jax.data import PreparedData, codec_from_dict, find_prepared, prepare
 from sflm_jax.errors import UserError
+from sflm_jax.runtime import devices, paths
 from sflm_jax.storage import exports
 from sflm_jax.storage.spec import same_tokens
+from sflm_jax.tasks import codec_from_dict
+from sflm_jax.tasks.prepared import PreparedData
 from sflm_jax.training.settings import Settings
 
 SETTINGS = "run.json"
@@ -39,6 +37,7 @@ _ADJUSTABLE = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.init_from=None",
+    "train.teacher=None",
     "train.report",
     "train.wandb_project",
 )
@@ -101,12 +100,12 @@ def save_settings(workdir: epath.Path, settings: Settings, *, finished: bool) ->
     paths.write_atomically(workdir / SETTINGS, json.dumps({"settings": values}, indent=2))
 
 
-def check_settings(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> None:
+def check_settings(workdir: epath.Path, metadata: dict[str, Any], settings: Settings) -> None:
     """Refuses settings that would turn the checkpoint's run into a different one."""
-    _refuse_changes(workdir, about["settings"], settings, _ADJUSTABLE)
-    if settings.train.steps < about["step"]:
+    _refuse_changes(workdir, metadata["settings"], settings, _ADJUSTABLE)
+    if settings.train.steps < metadata["step"]:
         raise UserError(
-            f"The run in {workdir} is at step {about['step']}, past "
+            f"The run in {workdir} is at step {metadata['step']}, past "
             f"train.steps={settings.train.steps}. Raise it, or use another --workdir."
         )
 
@@ -123,45 +122,46 @@ def keeping_as_many(workdir: epath.Path, settings: Settings) -> Settings:
     """So that a flag forgotten on resuming does not delete checkpoints that were to be kept."""
     saved = saved_settings(workdir) or settings.to_dict()
     counts = (saved["train"]["keep_checkpoints"], settings.train.keep_checkpoints)
-    train = dataclasses.replace(
-        settings.train, keep_checkpoints=max(counts, key=lambda n: n or math.inf)
+    return Settings(
+        settings.values | {"train.keep_checkpoints": max(counts, key=lambda n: n or math.inf)}
     )
-    return dataclasses.replace(settings, train=train)
 
 
-def resumed_data(workdir: epath.Path, about: dict[str, Any], settings: Settings) -> PreparedData:
+def resumed_data(workdir: epath.Path, metadata: dict[str, Any], settings: Settings) -> PreparedData:
     """Refuses other examples or another tokenizer, but not the same files in another place."""
-    codec = codec_from_dict(about["spec"]["codec"])
-    changes = [c for c in _changes(about["settings"], settings) if c.startswith("data.")]
+    codec = codec_from_dict(metadata["spec"]["codec"])
+    changes = [c for c in _changes(metadata["settings"], settings) if c.startswith("data.")]
     try:
-        prepared = prepare(settings.data, settings.not_data(workdir))
-        if prepared.fingerprint == about["data"] and same_tokens(codec, prepared.codec):
+        prepared = settings.task.prepare(settings.not_data(workdir))
+        if prepared.fingerprint == metadata["data"] and same_tokens(codec, prepared.codec):
             return prepared
         reason = ", ".join(changes) or "the files have changed"
-        if "checksums" not in about:
+        if "checksums" not in metadata:
             reason += " (or this release reads them in another way: see CHANGELOG.md)"
         raise _another_run(workdir, f"other data: {reason}")
     except UserError:
-        saved, own = about["settings"]["data"], None
-        if _as_before(saved, settings):
-            own = find_prepared(settings.data, codec, about["data"])
+        own = None
+        if _same_data_settings(Settings(metadata["settings"] | {"sample": {}}), settings):
+            own = settings.task.find_prepared(codec, metadata["data"])
         if own is None or not own.by_older_reader:
             raise
     logging.getLogger(__name__).warning(
         "%s no longer gives this run's examples. The run keeps those that an earlier release "
         "prepared in %s; do not delete them.",
-        settings.data.path,
+        settings.task.name,
         own.directory,
     )
     return own
 
 
-def _as_before(saved: dict[str, Any], settings: Settings) -> bool:
-    """Whether the data's settings are the saved ones, but for newer keys and a path's spelling."""
-    before, now = (parsing.flatten(x) for x in (saved, settings.to_dict()["data"]))
-    for values in (before, now):
-        values.update(cache_dir=None, path=paths.resolve(values["path"] or ""))
-    return before.items() <= now.items()
+def _same_data_settings(saved: Settings, settings: Settings) -> bool:
+    """Apart from the cache's folder and the spelling of the path."""
+    places = {paths.resolve(x.task.files or "") for x in (saved, settings)}
+    keys = {key for key in saved.values if key.startswith("data.")} - {
+        "data.path",
+        "data.cache_dir",
+    }
+    return len(places) == 1 and all(saved.values[key] == settings.values.get(key) for key in keys)
 
 
 def _refuse_changes(
@@ -172,8 +172,8 @@ def _refuse_changes(
 
 
 def _changes(saved: dict[str, Any], settings: Settings) -> list[str]:
-    before = parsing.flatten(Settings.from_dict(saved).to_dict())
-    now = parsing.flatten(settings.to_dict())
+    # The saved sampler is left out: it may be one that is no longer registered.
+    before, now = Settings(saved | {"sample": {}}).values, settings.values
     return [f"{k}={now[k]!r} (was {before[k]!r})" for k in now if before.get(k, now[k]) != now[k]]
 
 

@@ -16,9 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
-from sflm_jax import data, sample_mode
 from sflm_jax.data.prompt_files import read_prompts
+
+from sflm_jax import data
+from sflm_jax.commands import sample as sample_mode
 from sflm_jax.errors import TransientError, UserError
 from sflm_jax.inputs import formats, json_files, streams, text_files
 

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 import tokenizers
 
-from sflm_jax import data, prompts, viewer
-from sflm_jax.data import corpus
+from sflm_jax import data, prompts
 from sflm_jax.errors import UserError
 from sflm_jax.inputs import cutting
+from sflm_jax.inputs import tokenising as corpus
 from sflm_jax.inputs.records import Fragment
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
+from sflm_jax.tasks import viewer
 from sflm_jax.tokens import FREE
 
 HUB = {

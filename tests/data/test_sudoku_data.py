@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from sflm_jax import data
-from sflm_jax.data.puzzles import read_solved_puzzles
 from sflm_jax.errors import UserError
+from sflm_jax.tasks.sudoku.puzzles import read_solved_puzzles
 from sflm_jax.tokens import FREE
 
 SHARED = Path(__file__).parents[3] / "shared/data/sudoku"

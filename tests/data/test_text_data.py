@@ -17,9 +17,9 @@ import pytest
 import tokenizers
 
 from sflm_jax import data
-from sflm_jax.data import corpus
 from sflm_jax.errors import UserError
 from sflm_jax.inputs import cutting, shards, text_files
+from sflm_jax.inputs import tokenising as corpus
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM-135M"
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"

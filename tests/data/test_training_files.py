@@ -11,8 +11,8 @@ import pytest
 from support import SHARED, needs_shared, prose
 
 from sflm_jax import UserError, data
-from sflm_jax.data import preparation
 from sflm_jax.inputs import seen
+from sflm_jax.tasks import prepared as preparation
 
 DOCUMENTS = [prose(200, seed) for seed in range(60)]
 LINES = [prose(45, seed) for seed in range(200)]

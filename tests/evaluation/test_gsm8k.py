@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sflm_jax.errors import UserError
-from sflm_jax.evaluation.gsm8k import grade
+from sflm_jax.tasks.pairs.gsm8k import grade
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 

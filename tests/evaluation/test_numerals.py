@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from sflm_jax.evaluation.numerals import read
+from sflm_jax.tasks.pairs.numerals import read
 
 MINUS, TIMES = "\N{MINUS SIGN}", "\N{MULTIPLICATION SIGN}"
 SPELLINGS = {

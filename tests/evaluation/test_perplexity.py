@@ -17,8 +17,8 @@ import scipy.stats
 
 from sflm_jax import data
 from sflm_jax.errors import UserError
-from sflm_jax.evaluation import gpt2
-from sflm_jax.evaluation.perplexity import Judge, Scores, judged_text, summarise
+from sflm_jax.tasks.text import gpt2
+from sflm_jax.tasks.text.perplexity import Judge, Scores, judged_text, summarise
 
 NAME = "distilbert/distilgpt2"
 EOS = "<|endoftext|>"
@@ -169,7 +169,7 @@ def test_a_missing_or_damaged_file_is_refused(folder, file):
 
 def test_without_a_network_the_error_says_how_to_supply_the_model(tmp_path):
     script = (
-        "import time; from sflm_jax.evaluation.perplexity import Judge\n"
+        "import time; from sflm_jax.tasks.text.perplexity import Judge\n"
         "time.sleep = lambda seconds: None\n"  # The hub client waits between its retries.
         "Judge()"
     )

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sflm_jax.errors import UserError
-from sflm_jax.evaluation import sandbox
+from sflm_jax.tasks.pairs import sandbox
 
 
 def run(*scripts, seconds=5.0):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from sflm_jax import data
-from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
 from sflm_jax.errors import UserError
-from sflm_jax.evaluation import tasks
-from sflm_jax.evaluation.perplexity import Scores
-from sflm_jax.samples import SampleOptions
+from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
+from sflm_jax.tasks.pairs import word_problems as tasks
+from sflm_jax.tasks.samples import SampleOptions
+from sflm_jax.tasks.text.perplexity import Scores
 
 CODEC = data.make_codec(data.DataSettings(task="pairs", length=120))
 EOS, PAD = CODEC.tokenizer.boundary, CODEC.tokenizer.pad

@@ -1,0 +1,1 @@
+"""Configs and flags to settings, and the modes of the command line."""

@@ -1,0 +1,95 @@
+"""Resolves a command's arguments into settings, a model and its data."""
+
+import dataclasses
+import functools
+import logging
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import ml_collections
+from etils import epath
+
+from sflm_jax import storage, tasks
+from sflm_jax.commands import unused
+from sflm_jax.commands.config import Config, ConfigValues, merge, read_config
+from sflm_jax.errors import UserError
+from sflm_jax.options import parsing
+from sflm_jax.options.parts import refuse_unused
+from sflm_jax.runtime import paths
+from sflm_jax.storage import StoredModel
+from sflm_jax.tasks.prepared import PreparedData
+from sflm_jax.training.settings import Settings
+from sflm_jax.training.workdir import saved_settings
+
+Overrides = Mapping[str, Any]
+"""Dotted keys and their values, as in {"train.steps": 100}."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """A run to train, prepare or plan."""
+
+    config: Config | None = None
+    workdir: paths.PathLike | None = None
+    overrides: Overrides = dataclasses.field(default_factory=dict)
+
+    @property
+    def folder(self) -> epath.Path:
+        if self.workdir is not None:
+            return paths.resolve(self.workdir)
+        if self.config is None or isinstance(self.config, ml_collections.ConfigDict):
+            raise UserError("Name a folder with --workdir, or a config file with --config.")
+        return paths.resolve(pathlib.Path("runs", pathlib.Path(self.config).stem))
+
+    @functools.cached_property
+    def configured(self) -> ConfigValues:
+        return ConfigValues({}, {}) if self.config is None else read_config(self.config)
+
+    @functools.cached_property
+    def flags(self) -> dict[str, Any]:
+        return parsing.flatten(self.overrides)
+
+    @functools.cached_property
+    def read_model(self) -> Any:
+        """`storage.read_model`, reading each model once."""
+        return functools.cache(storage.read_model)
+
+    def settings(self) -> Settings:
+        """Those of the config, or else of the run in the work folder; then the flags."""
+        first, named = self.configured
+        if self.config is None and not (first := saved_settings(self.folder) or {}):
+            raise UserError(f"{self.folder} holds no run to resume. Name a --config.")
+        values = merge(first, self.flags)
+        if self.config is not None and (source := Settings(values).train.init_from):
+            # To fine-tune, the source supplies the model's settings that the user does not name.
+            values = merge(first, self.read_model(source).spec.values, named, self.flags)
+        self.refuse_unused(values)
+        for key, value in (settings := Settings(values)).overridden.items():
+            message = "Using %s=%s, as %s can only continue a prefix."
+            logging.getLogger(__name__).warning(message, key, value, settings.method_name)
+        return settings
+
+    def refuse_unused(self, values: dict[str, Any]) -> None:
+        """Refuses what the flags or the config name and the chosen parts do not use."""
+        refuse_unused(self.flags, reasons := unused.by_parts(values, self.flags))
+        # A config may hold options for parts that flags choose, as in `method.duo.mark_prompt`.
+        # Any other key must have an effect either now or under the config's own choices.
+        config, named = self.configured
+        if keys := [key for key in named if key in reasons and key.count(".") == 1]:
+            refuse_unused(keys, unused.by_parts(merge(config), ()))
+
+    def teacher(self, settings: Settings) -> StoredModel | None:
+        if not settings.method.reads_teacher:
+            return None
+        if not (path := settings.train.teacher or settings.train.init_from):
+            raise UserError(f"{settings.method_name} needs --config.train.teacher=MODEL.")
+        return self.read_model(path)
+
+    def prepare(self, settings: Settings, codec: tasks.Codec | None = None) -> PreparedData:
+        return settings.task.prepare(self.not_data(settings), codec)
+
+    def not_data(self, settings: Settings) -> list[paths.PathLike]:
+        has_folder = self.workdir is not None or isinstance(self.config, str | os.PathLike)
+        return settings.not_data(self.folder if has_folder else None)

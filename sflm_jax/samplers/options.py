@@ -1,0 +1,61 @@
+"""The options that all samplers share."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, Self
+
+from sflm_jax import vocab
+from sflm_jax.errors import UserError
+from sflm_jax.methods import Method
+from sflm_jax.options import parsing
+from sflm_jax.options.parts import Unused
+from sflm_jax.options.ranges import NonNegativeFloat, Positive, PositiveShare, Seed
+from sflm_jax.samplers.base import SAMPLERS, Sampler
+from sflm_jax.vocab.decoding import Velocity
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """The keys under `sample`, which are also the keywords of `LanguageModel.generate`."""
+
+    sampler: Sampler = dataclasses.field(metadata={"key": None})  # Chosen by `sample.name`.
+    steps: Positive = 64  # AR takes one for each token instead.
+    seed: Seed = 0
+    temperature: NonNegativeFloat = 1.0  # 0 takes the likeliest token.
+    velocity: Velocity = "exact"  # Of the flows: the posterior's mean direction, or one draw's.
+    top_k: Positive | None = None
+    top_p: PositiveShare | None = None
+    schedule: Literal["learned", "base"] = "learned"  # The authors' evaluation uses the base one.
+    length: Positive | None = None  # Positions in a sample; None is the training length.
+    batch_size: Positive | None = None  # Samples at a time. It does not change them.
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], method: Method) -> Self:
+        """Without a `sample.name`, the method's own sampler is used."""
+        name = SAMPLERS.name_in(values) or method.sampler
+        if not isinstance(method, needed := SAMPLERS[name].needs):
+            fitting = (other for other, cls in SAMPLERS.items() if isinstance(method, cls.needs))
+            raise UserError(
+                f"The sampler {name} runs on {needed.__name__}, and this model is "
+                f"{type(method).__name__}. Choose from {', '.join(fitting)}."
+            )
+        return parsing.build(cls, values, "sample.", sampler=SAMPLERS.choose(values, name).make())
+
+    def decoding(self) -> vocab.Decoding:
+        greedy = self.temperature < 1e-6
+        return vocab.Decoding(
+            temperature=1.0 if greedy else self.temperature,
+            top_p=None if self.top_p == 1 else self.top_p,
+            top_k=1 if greedy else self.top_k,
+            velocity=self.velocity,
+        )
+
+    def unused(self, method: Method, named: Collection[str]) -> Unused:
+        if not method.infills and (keys := {"sample.steps", "eval.steps"} & {*named}):
+            # Not refused, so that one set of options can serve in a comparison of all methods.
+            message = "%s has no effect: this method takes one step for each token."
+            logging.getLogger(__name__).warning(message, min(keys))
+        if self.velocity == "stochastic" and not method.has_velocity:
+            return {"sample.velocity": "this method is not a flow"}
+        return self.sampler.unused(self.decoding())

@@ -1,0 +1,155 @@
+"""What a task is: its data, its codec and its metrics."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from sflm_jax.errors import UserError
+from sflm_jax.inputs.seen import Hashes, Seen
+from sflm_jax.inputs.shards import Shard, complete_shards
+from sflm_jax.inputs.splits import Batch, Split, Subset
+from sflm_jax.options.parts import Unused, option
+from sflm_jax.runtime.paths import PathLike, cache_root, is_remote
+from sflm_jax.samplers import SampleOptions
+from sflm_jax.tasks.codec import Codec
+from sflm_jax.tasks.prepared import PreparedData
+from sflm_jax.tasks.samples import Samples
+
+Folders = Sequence[PathLike]
+
+
+class Result(NamedTuple):
+    metrics: dict[str, Any]  # Floats are printed, with NAME_low and NAME_high as their interval.
+    samples: Sequence[dict[str, Any]] = ()  # Saved with the metrics, as JSON.
+
+
+@dataclasses.dataclass(kw_only=True)
+class Evaluation:
+    """What a task or a metric scores. It holds no example that the model was trained on."""
+
+    lm: Any  # The `LanguageModel`.
+    options: SampleOptions
+    fill: Callable[[Any, SampleOptions], Samples]  # `LanguageModel.fill`.
+    held_out: Subset | None  # At most `eval.examples` of the validation split.
+    problems: Sequence[Any]  # As many of the task's `read_problems`.
+
+    @property
+    def codec(self) -> Any:
+        return self.lm.codec
+
+    def generate(self, prompts: Sequence[Any], **changes: Any) -> Samples:
+        """Samples with the run's settings, or with changes such as `temperature=0.8`."""
+        templates = self.lm.templates(prompts, self.options)
+        return self.fill(templates, dataclasses.replace(self.options, **changes))
+
+    @functools.cached_property
+    def examples(self) -> Batch:
+        """The held-out examples."""
+        if not self.held_out:
+            raise UserError("This metric needs held-out examples, and the data has none.")
+        return self.held_out.all()
+
+    @functools.cached_property
+    def completions(self) -> Samples:
+        """The model's completion of the prompt of each of `examples`."""
+        return self.fill(self.examples.prompts[:, : self.options.length], self.options)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """The fields appear as `data.NAME.FIELD` in configs, unless `option` gives them a key."""
+
+    codec_class: ClassVar[type[Codec]]
+
+    cache_dir: str | None = option(None, "data.cache_dir")  # None: $SFLM_JAX_CACHE/data.
+
+    # Data
+
+    def codec(self) -> Codec:
+        """Made without reading any data."""
+        raise NotImplementedError
+
+    def shard(self, codec: Any, not_data: Folders) -> Shard:
+        """The data's arrays, through `shards.cached`. Files in `not_data` must not be read."""
+        raise NotImplementedError
+
+    def splits(self, codec: Any, shard: Shard) -> tuple[Split, Split]:
+        """The training split and the validation split."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        """Of the data, for messages and saved results."""
+        return repr(self)
+
+    @property
+    def files(self) -> str | None:
+        """The path of the data, unless it is generated."""
+        return None
+
+    def for_prefixes(self) -> dict[str, Any]:
+        """The fields to change for a method that can only continue a prefix."""
+        return {}
+
+    def unused(self, training: bool) -> Unused:
+        """The task's options that have no effect, by field."""
+        return {}
+
+    def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
+        """Makes the examples, or finds them in the cache. `codec` is for a trained model's own."""
+        codec = codec or self.codec()
+        return self.prepared(codec, self.shard(codec, not_data))
+
+    def prepared(self, codec: Codec, shard: Shard) -> PreparedData:
+        return PreparedData(codec, shard, *self.splits(codec, shard))
+
+    def find_prepared(self, codec: Codec, fingerprint: str) -> PreparedData | None:
+        """The data with this fingerprint if the cache has it, even if its files are gone."""
+        for unverified in complete_shards(self.cache, codec.task):
+            with contextlib.suppress(UserError, OSError, ValueError):  # Made for other settings.
+                found = self.prepared(codec, unverified)
+                if found.fingerprint == fingerprint and Shard(unverified.directory).complete:
+                    return found
+        return None
+
+    @property
+    def cache(self) -> Path:
+        if is_remote(cache := self.cache_dir or cache_root() / "data"):
+            raise UserError(f"data.cache_dir={cache} cannot be memory-mapped. Use a local folder.")
+        return Path(cache).expanduser()
+
+    # Held-out data
+
+    def may_leak(self, prepared: PreparedData) -> bool:
+        """Whether training may reach validation examples in a way that hashes cannot show."""
+        return False
+
+    def replenish(self, codec: Any, unseen: Subset, seen: list[Seen]) -> Split:
+        """A full validation split, if the task can replace the examples that a model has seen."""
+        return unseen
+
+    # Metrics
+
+    def score(self, evaluation: Evaluation) -> Result:
+        """The task's own metrics. The validation loss is computed for every task."""
+        return Result({})
+
+    @property
+    def scores_held_out(self) -> bool:
+        """Whether `score` needs the validation split."""
+        return True
+
+    @property
+    def problem_file(self) -> str | None:
+        """A file of test problems that `score` gets. It is never trained on."""
+        return None
+
+    def read_problems(self, codec: Any) -> tuple[list[Any], Hashes]:
+        """The problems of that file, and their hashes as the training split would compute them."""
+        raise NotImplementedError
+
+    def check_scoring(self, codec: Any, problems: list[Any], options: SampleOptions) -> None:
+        """Refuses, before training, what would make `score` fail after it."""

@@ -1,0 +1,191 @@
+"""A codec: how a task lays out its examples as tokens, reads prompts and shows samples.
+
+A saved model holds its codec, so this is all that it needs to know of its data.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from sflm_jax.errors import UserError
+from sflm_jax.inputs import formats, streams
+from sflm_jax.inputs.tokenizer import Ids
+from sflm_jax.tokens import FREE, Vocabulary
+
+UNWRITTEN = "\N{MIDDLE DOT}"  # Shown at a position that has no token yet.
+
+Prompt = str | Sequence[int | str | None] | np.ndarray
+"""Text; or a sequence of ids, pieces of text, and None for each position to fill in."""
+
+Items = list[int | str]
+"""A checked prompt: ids, FREE and pieces of text."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """A prompt as a row of token ids."""
+
+    row: Int[np.ndarray, " l"]  # FREE where the model writes.
+
+    def retry(self, tokens: Ids) -> "Template | None":
+        """The template to sample instead, if these tokens do not continue the prompt."""
+        return None
+
+
+class Cells(NamedTuple):
+    """One sample as the viewer draws it. A cell is a position, or a square of a grid."""
+
+    text: list[list[str]]  # For each frame and cell.
+    confidence: Float[np.ndarray, "frames cells"]
+    given: Bool[np.ndarray, " cells"]
+    classes: Sequence[str] = ()  # CSS classes for each cell.
+    columns: int | None = None  # None is running text.
+
+
+class Codec:
+    """Subclasses set `task`, `vocabulary` and `length`, and write `encode`, `decode`, `to_dict`."""
+
+    task: ClassVar[str]  # Saved with a model, to find this class again.
+    needs_prompt: ClassVar[bool] = True  # Whether samples to show start from held-out prompts.
+    fixed_length: ClassVar[bool] = True  # Whether a sample cannot be shorter than an example.
+    solves: ClassVar[bool] = False  # Whether a sample's text is a puzzle's solution, for `solve`.
+    example_call: ClassVar[str] = 'lm.generate(["The"]).text'  # For an export's model card.
+    vocabulary: Vocabulary
+    length: int
+
+    def encode(self, text: str) -> list[int]:
+        raise NotImplementedError
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The start of an example whose prompt is `text`. It may hold FREE."""
+        return self.encode(text)
+
+    def decode(self, ids: Ids, *, special: bool = False) -> str:
+        """With `special`, every id is spelled, special tokens too."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keywords that make this codec again, as JSON values."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        return cls(**saved)
+
+    # Prompts
+
+    def templates(
+        self,
+        prompts: Iterable[Prompt],
+        length: int | None = None,
+        *,
+        infills: bool = True,
+        names: Sequence[str] | None = None,
+    ) -> list[Template]:
+        """An error about a prompt starts with its name, such as "in.txt, line 5", or its index."""
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise UserError(f"prompts must be a list, such as [{prompts!r:.40}].")
+        found, length = [], self.sample_length(length)
+        for number, prompt in enumerate(prompts):
+            name = names[number] if names else f"Prompt {number}"
+            items = self._items(prompt, name)
+            try:
+                found.append(self.template(items, length))
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
+            if not infills and (np.diff((found[-1].row != FREE).astype(int)) > 0).any():
+                raise UserError(
+                    f"{name} has a gap, but this method writes from left to right and can only "
+                    "continue a prefix."
+                )
+        return found
+
+    def sample_length(self, asked: int | None) -> int:
+        if asked not in (None, self.length) and self.fixed_length:
+            raise UserError(f"sample.length cannot shorten a sample of {self.task}. Unset it.")
+        if not 2 <= (length := asked or self.length) <= self.length:
+            raise UserError(f"length={length} must be from 2 to {self.length}, as trained.")
+        return length
+
+    def template(self, items: Items, length: int) -> Template:
+        row: list[int] = []
+        for item in items:
+            encode = self.encode if row else self.encode_prompt
+            row += encode(item) if isinstance(item, str) else [item]
+        return Template(padded(row, length))
+
+    def check_prompt(self, text: str, place: str) -> None:
+        """Refuses a prompt on the command line that is probably a mistake."""
+
+    def read_prompts(self, path: str) -> list[tuple[str, str]]:
+        """(place, prompt) for each line of a file, or for each row of a table's `prompt` column."""
+        if formats.is_plain(path):
+            name, text = read_plain(path)
+            formats.check_plain(text, name, "prompt")
+            lines = enumerate(text.split("\n"), 1)
+            return [(f"{name}, line {number}", line) for number, line in lines if line.strip()]
+        rows = formats.read_rows(path, ["prompt"])
+        prompts = [(place, formats.select(row, ["prompt"], place)[0]) for place, row in rows]
+        for place in (place for place, prompt in prompts if not prompt.strip()):
+            raise UserError(
+                f"{place}: 'prompt' is null or empty. Fill it in or remove the row. For samples "
+                "without a prompt, leave out --prompts and set sample.count."
+            )
+        return prompts
+
+    def _items(self, prompt: Any, name: str) -> Items:
+        if isinstance(prompt, str):
+            return [prompt] if prompt else []
+        given = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(given, Sequence):
+            raise UserError(f"{name} is {prompt!r:.40}. Give a list of strings or of lists of ids.")
+        for item in given:
+            is_id = isinstance(item, int | np.integer) and 0 <= item < self.vocabulary.size
+            if not (is_id or isinstance(item, str | None)):
+                raise UserError(
+                    f"{name} holds {item!r:.40}, which is not a token id from 0 to "
+                    f"{self.vocabulary.size - 1}, text, or None for a gap."
+                )
+        return [FREE if x is None else x if isinstance(x, str) else int(x) for x in given]
+
+    # Display
+
+    def text(self, template: Template, tokens: Ids) -> str:
+        """A sample's `.text`."""
+        return self.decode(tokens)
+
+    def prompt_text(self, row: np.ndarray) -> str:
+        return self.decode(row[row != FREE])
+
+    def describe(self, row: np.ndarray, text: str, source: str) -> str:
+        """A sample for the terminal. Its prompt `row` is from the split that `source` names."""
+        return text
+
+    def cells(self, row: np.ndarray, frames: np.ndarray, confidence: np.ndarray) -> Cells:
+        """For the viewer. `frames` has the tokens at each step, with FREE where none is written."""
+        text = [
+            [self.decode([x], special=True) if x != FREE else UNWRITTEN for x in frame]
+            for frame in frames
+        ]
+        return Cells(text, confidence, row != FREE)
+
+
+def padded(row: list[int], length: int) -> Int[np.ndarray, " l"]:
+    if len(row) > length:
+        raise UserError(
+            f"It has {len(row)} tokens, but a sample has only {length} positions. Shorten it."
+        )
+    return np.array(row + [FREE] * (length - len(row)), np.int32)
+
+
+def read_plain(path: str) -> tuple[str, str]:
+    """A file's name for messages, and its text. "-" is standard input."""
+    name = "Standard input" if path == "-" else path
+    with (
+        streams.as_text(sys.stdin.buffer, name) if path == "-" else streams.open_text(path) as file
+    ):
+        return name, file.read()

@@ -1,0 +1,1 @@
+"""Prompts with their answers, and the grading of GSM8K."""

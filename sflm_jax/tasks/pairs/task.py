@@ -1,0 +1,141 @@
+"""The task of prompts and their answers."""
+
+import dataclasses
+import itertools
+import logging
+import zlib
+from typing import Any
+
+import numpy as np
+
+from sflm_jax.errors import UserError
+from sflm_jax.inputs.formats import Source
+from sflm_jax.inputs.seen import Hashes
+from sflm_jax.inputs.shards import Shard
+from sflm_jax.inputs.tokenising import Block, Position, read_blocks, tokenised
+from sflm_jax.options.parts import Unused, option
+from sflm_jax.options.ranges import Seed
+from sflm_jax.samplers import SampleOptions
+from sflm_jax.tasks.base import Evaluation, Folders, Result
+from sflm_jax.tasks.codec import Codec
+from sflm_jax.tasks.corpus.task import Corpus
+from sflm_jax.tasks.pairs import word_problems
+from sflm_jax.tasks.pairs.codec import PairsCodec
+from sflm_jax.tasks.pairs.splits import PairsSplit
+from sflm_jax.tasks.prepared import PreparedData
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pairs(Corpus):
+    codec_class = PairsCodec
+
+    prompt_column: str = option("question", "data.prompt_column")
+    answer_column: str = option("answer", "data.answer_column")
+    separator: str = option("\n", "data.separator")  # Stands between prompt and answer.
+    skip_unspellable: bool = option(False, "data.skip_unspellable")  # What the tokenizer changes.
+    seed: Seed = option(42, "data.seed")  # Picks the held-out prompts.
+    gsm8k: str | None = option(None, "eval.gsm8k")  # A source with `question` and `answer` columns.
+    prose: bool = option(True, "eval.prose")  # False counts only programs, as in the paper.
+
+    def codec(self) -> PairsCodec:
+        tokenizer = self.load_tokenizer()
+        codec = PairsCodec(
+            tokenizer=tokenizer,
+            length=self.length,
+            separator=self.separator,
+            one_document=bool(tokenizer.lead),
+        )
+        try:
+            codec.encode(codec.separator)
+        except UserError as error:
+            raise UserError(
+                f"data.separator={self.separator!r}: {error} A separator such as ' = ' suits "
+                "most tokenizers."
+            ) from None
+        return codec
+
+    def unused(self, training: bool) -> Unused:
+        unused = {} if self.gsm8k else {"prose": "it is for eval.gsm8k, which is not set"}
+        return super().unused(training) | unused
+
+    def recipe(self, codec: PairsCodec) -> list[Any]:
+        layout = [{"task": codec.task, **codec.to_dict()}, self.prompt_column, self.answer_column]
+        return [*layout, self.validation_share, self.seed, self.skip_unspellable]
+
+    def write(self, codec: PairsCodec, sources: list[Source], shard: Shard) -> None:
+        """Writes each split's `tokens`, prompts and answers in turn, and their `ends`."""
+        tokenizer, columns = codec.tokenizer, [self.prompt_column, self.answer_column]
+        room = codec.length - len(codec.encode_prompt("")) - 1
+
+        def laid_out(block: Block) -> Block:
+            texts: list[str] = []
+            for parts in map(codec.parts, block.texts[::2], block.texts[1::2]):
+                # Tokenising takes much memory, so a pair that cannot fit is made blank.
+                texts += parts if len(parts[0]) + len(parts[1]) <= most_characters else ("", "")
+            return block._replace(texts=texts)
+
+        most_characters, start = room * tokenizer.longest, Position(**shard.progress)
+        blocks = read_blocks(sources, lambda file: file.read(columns), self.max_documents, start)
+        blocks, skip = map(laid_out, blocks), self.skip_unspellable
+        for texts, ids in tokenised(shard, tokenizer, blocks, len(sources), skip):
+            lengths = np.fromiter(map(len, ids), "<i8")
+            fits = (lengths[::2] > 0) & (lengths[1::2] > 0) & (lengths[::2] + lengths[1::2] <= room)
+            # Splitting by a hash of the prompt keeps all its repeats in the same split.
+            hashes = np.array([zlib.crc32(text.strip().encode(), self.seed) for text in texts[::2]])
+            held_out = hashes / 2**32 < self.validation_share
+            for split, chosen in [("train", ~held_out), ("validation", held_out)]:
+                kept = np.repeat(chosen & fits, 2)
+                shard.append(
+                    f"{split}.ends", lengths[kept].cumsum() + shard.count(f"{split}.tokens")
+                )
+                shard.append(f"{split}.tokens", tokenizer.pack(list(itertools.compress(ids, kept))))
+
+    def splits(self, codec: PairsCodec, shard: Shard) -> tuple[PairsSplit, PairsSplit]:
+        train, validation = (
+            PairsSplit(codec, shard[f"{name}.tokens"], shard[f"{name}.ends"])
+            for name in ("train", "validation")
+        )
+        if not shard.progress["documents"]:
+            raise UserError(f"{self.name} holds no pairs. Point data.path at files that do.")
+        if not train and not validation:
+            other = ", or change data.tokenizer" * self.skip_unspellable
+            raise UserError(f"{self._how_many_fit(shard)}. Raise data.length{other}.")
+        if not train or not validation:
+            raise UserError(
+                f"{self._how_many_fit(shard)}, and data.validation_share={self.validation_share} "
+                f"holds out {'all' if validation else 'none'} of them. Change the share or add "
+                "pairs."
+            )
+        return train, validation
+
+    def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
+        prepared = super().prepare(not_data, codec)
+        if len(prepared.train) + len(prepared.reserved) < prepared.shard.progress["documents"]:
+            message = f"{self._how_many_fit(prepared.shard)}; the others are left out."
+            logging.getLogger(__name__).warning(message)
+        return prepared
+
+    def _how_many_fit(self, shard: Shard) -> str:
+        kept = (shard.count("train.ends") + shard.count("validation.ends")) // 2
+        return (
+            f"{kept:,} of the {shard.progress['documents']:,} pairs in {self.name} fit in "
+            f"data.length={self.length}{' and can be spelled' * self.skip_unspellable}"
+        )
+
+    @property
+    def scores_held_out(self) -> bool:
+        return type(self).score is not Pairs.score
+
+    @property
+    def problem_file(self) -> str | None:
+        return self.gsm8k
+
+    def read_problems(self, codec: PairsCodec) -> tuple[list[Any], Hashes]:
+        return word_problems.read(self.gsm8k or "", codec)
+
+    def check_scoring(self, codec: Any, problems: list[Any], options: SampleOptions) -> None:
+        if self.gsm8k:
+            word_problems.prompts(codec, problems, options)
+
+    def score(self, evaluation: Evaluation) -> Result:
+        return word_problems.score(evaluation, prose=self.prose) if self.gsm8k else Result({})

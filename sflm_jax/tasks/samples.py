@@ -1,0 +1,47 @@
+"""What `generate` returns."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int
+
+from sflm_jax.samplers import Frames
+from sflm_jax.tasks import viewer
+from sflm_jax.tasks.codec import Codec
+
+
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """One entry for each prompt, the prompt included. In a notebook it shows itself."""
+
+    text: list[str]
+    tokens: Int[np.ndarray, "b l"]
+    passes: Int[np.ndarray, " b"]  # The network calls that each sample needed.
+    trajectory: Frames | None = dataclasses.field(repr=False)
+    templates: Int[np.ndarray, "b l"] = dataclasses.field(repr=False)  # FREE outside the prompt.
+    codec: Codec = dataclasses.field(repr=False)
+
+    def html(self) -> str:
+        """A page that needs no other file, with a slider if the trajectory was recorded."""
+        return viewer.page("Samples", self.fragment())
+
+    def fragment(self, total: int | None = None) -> str:
+        """HTML of the first samples, which says how many there are in `total`."""
+        if not self.text:
+            return "<p>No samples.</p>"
+        final = self.tokens[: viewer.MOST_SHOWN, None]
+        tokens, confidence = self.trajectory or (final, np.ones_like(final))
+        # Once every sample is decided, the frames only repeat.
+        count = min(self.passes[: len(final)].max() + 1, tokens.shape[1])
+        steps = np.linspace(0, count - 1, min(count, viewer.MOST_FRAMES)).round().astype(int)
+        samples = [
+            self.codec.cells(
+                self.templates[i], *(np.asarray(x[i, steps]) for x in (tokens, confidence))
+            )
+            for i in range(len(final))
+        ]
+        recorded = self.trajectory is not None
+        return viewer.fragment(samples, (steps + 1).tolist(), total or len(self.text), recorded)
+
+    def _repr_html_(self) -> str:
+        return self.fragment()

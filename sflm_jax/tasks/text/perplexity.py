@@ -1,0 +1,130 @@
+"""Generative perplexity of samples under a GPT-2 judge, always with their unigram entropy."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from tqdm.auto import tqdm
+
+from sflm_jax.errors import UserError
+from sflm_jax.inputs.tokenizer import Ids, Tokenizer
+from sflm_jax.tasks import intervals
+from sflm_jax.tasks.text import gpt2
+
+SHORTEST_PADDED_LENGTH = 64
+EOS, PAD = "<|endoftext|>", "[PAD]"  # As the authors' GPT-2 tokenizer spells them.
+
+# The authors decode with transformers 4.45, which removes these spaces, in this order.
+_REMOVED_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scores:
+    nll: Float[np.ndarray, " texts"]  # In nats, summed over each text's targets.
+    targets: Int[np.ndarray, " texts"]
+
+
+def judged_text(tokenizer: Tokenizer, ids: Ids) -> str:
+    """A sample as the authors would hand it to the judge, however its special tokens are spelled.
+
+    The boundary token becomes `EOS`, and every other special token `PAD`.
+    """
+    names = dict.fromkeys(tokenizer.special, PAD) | {tokenizer.boundary: EOS}
+    text, lead = "", tokenizer.lead  # The tokenizer adds it at the start of each document.
+    for name, group in itertools.groupby(np.asarray(ids).tolist(), names.get):
+        run = list(group)
+        text += name * len(run) if name else tokenizer.spell(run).removeprefix(lead)
+        lead = tokenizer.lead * (name == EOS)
+    for spaced in _REMOVED_SPACES:
+        text = text.replace(spaced, spaced.strip())
+    return text
+
+
+class Judge:
+    """A GPT-2 model, named as on the hub or by a local folder. Build it once; it holds weights."""
+
+    def __init__(self, name: str = "openai-community/gpt2-large") -> None:
+        self.name = name
+        self.model = gpt2.load(name)
+
+    def score(self, texts: Sequence[str], batch_size: int = 4) -> Scores:
+        """Scores each text alone, cut to the judge's context. `judged_text` makes the texts."""
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError("The judge scores a list of strings. Decode token ids first.")
+        if batch_size < 1:
+            raise UserError(f"batch_size={batch_size} is too small. Use 1 or more.")
+        own_eos = self.model.tokenizer.library.id_to_token(self.model.eos) or EOS
+        texts = [text.replace(EOS, own_eos) for text in texts]
+        rows = [ids[: self.model.context] for ids in self.model.tokenizer(texts)]
+        masks = [_target_mask(row, self.model.eos) for row in rows]
+
+        # Padding to a power of two keeps the compiled shapes few.
+        by_length = collections.defaultdict(list)
+        for index, row in enumerate(rows):
+            length = max(_next_power_of_two(len(row)), SHORTEST_PADDED_LENGTH)
+            by_length[min(length, self.model.context)].append(index)
+
+        nll = np.zeros(len(rows))
+        with tqdm(desc="Judging samples", total=len(rows), leave=False, delay=1) as progress:
+            for length, indices in by_length.items():
+                size = min(batch_size, _next_power_of_two(len(indices)))
+                for start in range(0, len(indices), size):
+                    batch = indices[start : start + size]
+                    tokens = np.zeros((size, length), np.int32)
+                    for slot, index in enumerate(batch):
+                        tokens[slot, : len(rows[index])] = rows[index]
+                    losses = np.asarray(self.model.next_token_nll(jnp.asarray(tokens)), np.float64)
+                    for index, loss in zip(batch, losses, strict=False):
+                        nll[index] = loss[np.flatnonzero(masks[index])].sum()
+                    progress.update(len(batch))
+        return Scores(nll=nll, targets=np.array([mask.sum() for mask in masks], int))
+
+
+def summarise(
+    scores: Scores, token_rows: Sequence[Sequence[int]] | Int[np.ndarray, "texts length"]
+) -> dict[str, float]:
+    """exp(total NLL / total targets) with its 95% interval, and the mean unigram entropy.
+
+    `token_rows` holds the same samples as the generating model's own ids, special ones included.
+    The interval's keys are absent unless at least two samples differ in perplexity.
+    """
+    if len(token_rows) != len(scores.nll):
+        raise UserError(
+            f"Got {len(token_rows)} rows of tokens for {len(scores.nll)} scored texts. "
+            "Pass the rows that the texts were decoded from."
+        )
+    scored = scores.targets > 0
+    if not scored.any():
+        raise UserError(
+            "No sample has a token to score: the first token is only context. "
+            "Generate longer samples."
+        )
+    low, high = intervals.bootstrap_ratio(scores.nll[scored], scores.targets[scored])
+    # No perplexity is below 1. Equal samples can differ by rounding, so ignore a tiny spread.
+    ends = {"_low": max(low, 0), "_high": high} if high - low > 1e-5 else {}
+    logs = {"": scores.nll.sum() / scores.targets.sum(), **ends}
+    return {
+        **{f"generative_perplexity{end}": float(np.exp(log)) for end, log in logs.items()},
+        "entropy": unigram_entropy(token_rows),
+        "judged_tokens": int(scores.targets.sum()),
+    }
+
+
+def unigram_entropy(rows: Sequence[Sequence[int]] | Int[np.ndarray, "texts length"]) -> float:
+    """Of each row's own token frequencies, in nats, averaged over the rows."""
+    shares = (np.unique_counts(np.asarray(row)).counts / len(row) for row in rows)
+    return float(np.mean([share @ np.log(1 / share) for share in shares]))
+
+
+def _target_mask(row: Int[np.ndarray, " n"], eos: int) -> Bool[np.ndarray, " n-1"]:
+    """Which of row[1:] count: all but EOS, plus the first EOS unless the row opens with it."""
+    is_eos = row == eos
+    return (~is_eos | (np.cumsum(is_eos) == 1))[1:]
+
+
+def _next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,154 @@
+"""The task of free text: documents packed into examples, and generative perplexity."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sflm_jax.errors import UserError
+from sflm_jax.inputs import cutting
+from sflm_jax.inputs.formats import Fragment, Record, Source
+from sflm_jax.inputs.shards import Shard, cached
+from sflm_jax.inputs.tokenising import Position, read_blocks, tokenised
+from sflm_jax.options.parts import Unused, option
+from sflm_jax.options.ranges import NonNegativeFloat, Positive, Share
+from sflm_jax.samplers import SampleOptions
+from sflm_jax.tasks.base import Evaluation, Folders, Result
+from sflm_jax.tasks.codec import Codec
+from sflm_jax.tasks.corpus.task import Corpus
+from sflm_jax.tasks.prepared import READER_VERSION, PreparedData
+from sflm_jax.tasks.text import perplexity
+from sflm_jax.tasks.text.codec import TextCodec
+from sflm_jax.tasks.text.splits import TextSplit, is_one_phrase
+
+_FILTERED_AT_ONCE = 2**24  # Tokens.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Text(Corpus):
+    codec_class = TextCodec
+
+    text_column: str = option("text", "data.text_column")
+    # Holds out only the last N documents, if they are less than `validation_share`.
+    validation_documents: Positive | None = option(None, "data.validation_documents")
+    prompt_rate: Share = option(0.0, "data.prompt_rate")  # Of examples that start with a prompt.
+    judge: str | None = option(None, "eval.judge")  # The GPT-2 model for generative perplexity.
+    samples: Positive = option(32, "eval.samples")  # How many the judge scores.
+    # The grid of the frontier between perplexity and entropy.
+    temperatures: tuple[NonNegativeFloat, ...] = option((), "eval.temperatures")
+    steps: tuple[Positive, ...] = option((), "eval.steps")
+
+    def codec(self) -> TextCodec:
+        return TextCodec(tokenizer=self.load_tokenizer(), length=self.length)
+
+    def unused(self, training: bool) -> Unused:
+        judged = ("samples", "temperatures", "steps") * (not self.judge)
+        unused = dict.fromkeys(
+            judged, "it needs a judge: --config.eval.judge=openai-community/gpt2"
+        )
+        unused |= {} if training else {"prompt_rate": "it is for training"}
+        return super().unused(training) | unused
+
+    def recipe(self, codec: TextCodec) -> list[Any]:
+        return [codec.tokenizer.json, self.text_column]
+
+    def write(self, codec: TextCodec, sources: list[Source], shard: Shard) -> None:
+        """Writes `tokens`, every document with an EOS after it, and `ends`, where each ends."""
+        tokenizer, eos = codec.tokenizer, np.array([codec.tokenizer.boundary])
+
+        def read(source: Source) -> Iterator[Record]:
+            return cutting.pieces(tokenizer, source.read([self.text_column]))
+
+        blocks = read_blocks(sources, read, self.max_documents, Position(**shard.progress))
+        for texts, encoded in tokenised(shard, tokenizer, blocks, len(sources)):
+            parts, ends, end = [], [], shard.count("tokens")
+            for text, ids in zip(texts, encoded, strict=True):
+                parts.append(ids)
+                end += len(ids)
+                if not isinstance(text, Fragment):
+                    parts.append(eos)
+                    ends.append(end := end + 1)
+            shard.append("tokens", tokenizer.pack(parts))
+            shard.append("ends", np.array(ends, "<i8"))
+
+    def splits(self, codec: TextCodec, shard: Shard) -> tuple[TextSplit, TextSplit]:
+        count, ends, width = shard.count("tokens"), shard["ends"], codec.length - 2
+        if not count:
+            raise UserError(f"{self.name} holds no text. Point data.path at files that do.")
+        held_out = round(count * self.validation_share)
+        if self.validation_documents and self.validation_documents < len(ends):
+            held_out = min(held_out, count - int(ends[-self.validation_documents - 1]))
+        cut = shard.progress.get("cut", count - max(held_out, width))
+        if min(cut, count - cut) < width:
+            raise UserError(
+                f"{self.name} has {count:,} tokens, too few for a training and a validation "
+                f"example of data.length={codec.length}. Add text, or lower data.length or "
+                "data.validation_share."
+            )
+        train = TextSplit(codec, shard, 0, cut, self.prompt_rate)
+        return train, train.between(cut, count)
+
+    def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
+        """If training repeats most of the validation text, takes the repeats out of training.
+
+        A corpus that is nearly all repeats stays whole, and has little or nothing to validate on.
+        """
+        prepared = super().prepare([*not_data, *filter(None, [self.judge])], codec)
+        train, reserved = prepared.train, prepared.reserved
+        assert isinstance(train, TextSplit) and isinstance(reserved, TextSplit)
+        if 2 * len(prepared.validation) >= len(reserved):
+            return prepared
+
+        def write(shard: Shard) -> None:
+            seen = [reserved.seen().excusing_boilerplate()]
+            bounds = [*range(0, train.stop, _FILTERED_AT_ONCE), train.stop, reserved.stop]
+            for start, stop in itertools.pairwise(bounds):
+                shard.progress = {"reader": READER_VERSION, "cut": shard.count("tokens")}
+                repeats = train.between(start, stop).overlap(seen if start < train.stop else [])
+                ends = train.ends[(start < train.ends) & (train.ends <= stop)] - start
+                kept = ~np.logical_or(*repeats)
+                ends = kept.cumsum(dtype="<i8")[ends - 1][kept[ends - 1]]
+                shard.append("ends", ends + shard.count("tokens"))
+                shard.append("tokens", train.tokens[start:stop][kept])
+
+        shard = cached(self.cache, "text", [prepared.fingerprint], write)
+        left = shard.progress["cut"]
+        if left < max(0.75 * train.stop, prepared.codec.length):
+            return prepared
+        message = "Not training on %d tokens of %s that repeat its validation text."
+        logging.getLogger(__name__).warning(message, train.stop - left, self.name)
+        return self.prepared(prepared.codec, shard)
+
+    def may_leak(self, prepared: PreparedData) -> bool:
+        return is_one_phrase(prepared.seen)
+
+    @property
+    def scores_held_out(self) -> bool:
+        return type(self).score is not Text.score
+
+    def check_scoring(self, codec: Any, problems: list[Any], options: SampleOptions) -> None:
+        if self.judge:
+            perplexity.Judge(self.judge)  # Not kept: training needs the device's memory.
+
+    def score(self, evaluation: Evaluation) -> Result:
+        """The generative perplexity and entropy of unconditional samples."""
+        if not self.judge:
+            return Result({})
+        judge, codec = perplexity.Judge(self.judge), evaluation.codec
+        own = (evaluation.options.steps, evaluation.options.temperature)
+        grid = [(s, t) for s in self.steps or own[:1] for t in self.temperatures or own[1:]]
+        metrics, samples = {}, []
+        for steps, temperature in dict.fromkeys([own, *grid]):
+            point = {"steps": steps, "temperature": temperature}
+            out = evaluation.generate([[]] * self.samples, **point)
+            scores = judge.score([perplexity.judged_text(codec.tokenizer, x) for x in out.tokens])
+            found: dict[str, Any] = {"judged_tokens": 0}  # Only EOS, which must not end training.
+            if scores.targets.any():
+                found = perplexity.summarise(scores, out.tokens)
+            metrics[steps, temperature] = found | {"passes": out.passes.mean()}
+            samples += [point | {"output": codec.decode(row, special=True)} for row in out.tokens]
+        frontier = [{"steps": s, "temperature": t, **metrics[s, t]} for s, t in grid]
+        return Result(metrics[own] | ({"frontier": frontier} if grid != [own] else {}), samples)
