@@ -14,6 +14,7 @@ import pytest
 
 import sflm_jax
 from sflm_jax import storage
+from sflm_jax.commands import config, unused
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -55,13 +56,18 @@ def reference(name, ema=True):
 
 
 def tiny(folder, **overrides):
-    """Settings for a tiny run on a corpus written to `folder`; `a__b` stands for `a.b`."""
+    """Settings for a tiny run on a corpus written to `folder`; `a__b` stands for `a.b`.
+
+    Of its own settings it passes those that the chosen parts use. Overrides are always passed.
+    """
     corpus = Path(folder) / "corpus.txt"
     if not corpus.exists():
         corpus.write_text(SENTENCE * 40)
-    return (
-        TINY | {"data.path": str(corpus)} | {k.replace("__", "."): v for k, v in overrides.items()}
-    )
+    overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+    own = TINY | {"data.path": str(corpus)}
+    parts = {key: x for key, x in overrides.items() if key.endswith((".name", ".task"))}
+    no_effect = unused.by_parts(config.merge(own, parts), own)
+    return {key: value for key, value in own.items() if key not in no_effect} | overrides
 
 
 def prose(length, seed=0):
@@ -105,7 +111,7 @@ def assert_same_run(one, other, tolerance=0.0):
         assert a.step == b.step
         assert_trees_close(a.params, b.params, tolerance)
         # Fitted to a few dozen losses, the table has steep places that magnify rounding.
-        assert_trees_close(a.learned, b.learned, 10 * tolerance)
+        assert_trees_close(a.schedule_table, b.schedule_table, 10 * tolerance)
     lines = [[{**line, "tokens_per_second": 0} for line in logged(path)] for path in (one, other)]
     assert_trees_close(*lines, tolerance)
 
