@@ -109,7 +109,7 @@ _STRETCH = (
 
 
 def stretch(cosine: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """w / sin(w) from cos(w): the factor in `log_map`, for when only dot products are at hand."""
+    """w / sin(w) from cos(w): the factor in `log_map`, computed from a dot product alone."""
     squared = jnp.maximum(0.5 + 0.5 * cosine, 5e-7)
     inverse = jax.lax.rsqrt(squared)
     s = squared * inverse

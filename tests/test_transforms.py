@@ -148,7 +148,7 @@ def test_an_inactive_positions_nan_reaches_no_gradient():
 
 def test_gradients_that_recompute_tiles_hold_neither_all_logits_nor_a_head_for_each_tile():
     def work(kernel, hidden):
-        head, every = vocab.Head(kernel, kernel[0], 2**22), jnp.ones(hidden.shape[:2], int)
+        head, every = vocab.Head(kernel, kernel[0], 2**22), jnp.int32(hidden[..., 0] > 0)
         means = vocab.map_logits(vocab.posterior_mean, head, hidden, every > 0, shared=(kernel.T,))
 
         def total(means):
@@ -340,3 +340,12 @@ if __name__ == "__main__":  # Run by test_platforms.py.
         placed = sharding.put_weights(x, mesh)
         assert_near(derivatives(on_mesh, placed), derivatives(dense, x), 1e-3)
         print("equal:", name)
+
+    placed = sharding.put_weights(STUDENT, mesh)
+
+    @jax.jit
+    def closing_over_the_weights():
+        with devices.computing(mesh, jnp.dtype("float32")):
+            return devices.jit(cross_entropy)(placed)
+
+    assert_near(closing_over_the_weights(), dense_cross_entropy(STUDENT), 1e-5)

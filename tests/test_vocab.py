@@ -115,6 +115,32 @@ def test_tiled_velocity_and_mean_equal_the_sums_over_every_token(tile_size, plat
     assert_trees_close(both(), (np.einsum("blv,blvd->bld", p, logs), p @ np.asarray(table)), 2e-5)
 
 
+@pytest.mark.parametrize("velocity", ["exact", "stochastic"])
+@pytest.mark.usefixtures("platform")
+def test_sharing_exponentials_changes_neither_results_nor_the_temperatures_gradient(velocity):
+    table, z = sphere.uniform(KEYS[0, 0], (V, D)), sphere.uniform(KEYS[0, 1], (B, L, D))
+    head = vocab.Head(KERNEL, BIAS, 4 * V)
+
+    def apart(decoding, table, logits, *rows):
+        v = vocab.velocity(decoding, table, logits, *rows)
+        return v, vocab.posterior_mean(table, logits), vocab.argmax_with_prob(logits)
+
+    @jax.jit
+    def both(temperature):
+        def read(fn, table):
+            def at(temperature):
+                shared = (vocab.Decoding(temperature, velocity=velocity), table)
+                return vocab.map_logits(fn, head, HIDDEN, ACTIVE, z, KEYS, shared=shared)
+
+            return at(temperature), jax.grad(lambda t: at(t)[0].sum())(temperature)
+
+        aligned = vocab.aligned_table(table, head)
+        return read(vocab.velocity_mean_and_argmax, aligned), read(apart, table)
+
+    for temperature in (1.0, 0.7):
+        assert_trees_close(*both(temperature), 2e-6)
+
+
 def test_tiled_argmax_is_the_dense_one():
     found = vocab.map_logits(vocab.argmax, vocab.Head(KERNEL, BIAS, 4 * V), HIDDEN, ACTIVE)
     np.testing.assert_array_equal(found, LOGITS.argmax(-1) * ACTIVE)
@@ -148,7 +174,8 @@ def test_draws_reach_the_far_tail_of_a_full_vocabulary():
 
 def test_memory_does_not_grow_with_positions_times_vocabulary():
     def work(kernel, hidden):
-        head, every = vocab.Head(kernel, kernel[0]), jnp.ones(hidden.shape[:2], int)
+        # Not a constant, which the compiler would take long to fold.
+        head, every = vocab.Head(kernel, kernel[0]), jnp.int32(hidden[..., 0] > 0)
         keys, shared = jax.random.split(KEYS[0, 0], every.shape), (vocab.Decoding(), kernel.T)
         v = vocab.map_logits(vocab.velocity, head, hidden, every > 0, hidden, keys, shared=shared)
         loss = vocab.sum_losses(vocab.cross_entropy, head, hidden, every, every)

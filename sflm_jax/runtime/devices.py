@@ -24,13 +24,22 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        extra = platforms.current().compiler_options
-        if not extra or _is_tracing():
+        if _is_tracing():
+            args, kwargs = jax.tree.map(_name_devices, (args, kwargs))
+        if _is_tracing() or not (extra := platforms.current().compiler_options):
             return nested(*args, **kwargs)
         return jax.jit(fn, compiler_options=extra, **options)(*args, **kwargs)  # JAX caches it.
 
     call._cache_size = nested._cache_size  # type: ignore[attr-defined]
     return call
+
+
+def _name_devices(x: Any) -> Any:
+    """An outer `jit` that only closes over sharded weights would compile for one device."""
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    if concrete and len(x.sharding.device_set) > 1:
+        return jax.lax.with_sharding_constraint(x, x.sharding)
+    return x
 
 
 def _is_tracing() -> bool:

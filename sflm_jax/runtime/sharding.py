@@ -38,7 +38,7 @@ An empty tuple replicates the weight. None splits whichever of its axes divides 
 class MeshSettings:
     """The devices left over, and any further slices, form the `data` axis."""
 
-    fsdp: Positive | None = None  # None takes the fewest devices that hold the state with ease.
+    fsdp: Positive | None = None  # None: the fewest on which the state takes 1/4 of the memory.
     tensor: Positive = 1
 
 
@@ -77,7 +77,7 @@ def is_named(name: str, ending: str) -> bool:
 
 
 def weight_shardings(tree: PyTree, mesh: Mesh, splits: Splits) -> PyTree:
-    """For weights, or any tree that holds copies of them. An axis that does not divide is whole."""
+    """For weights, or a tree with copies of them. An axis that does not divide is not split."""
 
     def fitting(axes: Any, size: int) -> Any:
         names = [axes] if isinstance(axes, str) else list(axes or ())
@@ -91,6 +91,7 @@ def weight_shardings(tree: PyTree, mesh: Mesh, splits: Splits) -> PyTree:
             array.shape,
             max(filter(partial(is_named, name), splits), key=len, default=""),
         )
+        # A method's own weights are not in the network's `splits`.
         rule = None if "method" in name.split(".") else splits.get(ending, ())
         if len(shape) < 2 or rule == ():
             return NamedSharding(mesh, P())
@@ -153,7 +154,7 @@ def is_sharded() -> bool:
 
 
 def keep_split(x: Array) -> Array:
-    """Pins an activation's first axis to the examples' devices, so that weights move instead."""
+    """Keeps an activation split by example, so that XLA gathers the weights and not it."""
     if not is_sharded() or not _splits_evenly(x):
         return x
     return jax.lax.with_sharding_constraint(x, BATCH)

@@ -130,7 +130,7 @@ def candidates(
     # Accumulating costs less than recomputing, so rematerialisation comes last.
     remats = (False, True) if train.remat is None else (train.remat,)
     options = [(remat, size) for remat in remats for size in sizes]
-    # With split weights, the loop is what gathers them a layer at a time.
+    # Split weights need the loop over layers, which gathers one layer's weights at a time.
     unroll = platforms.current().unroll and mesh.shape["fsdp"] == 1
     for remat, size in options:
         trainer = Trainer(

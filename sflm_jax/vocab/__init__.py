@@ -1,7 +1,14 @@
-"""All that is as wide as the vocabulary, in bounded memory."""
+"""Computations on logits, which are as wide as the vocabulary, in bounded memory."""
 
 from sflm_jax.vocab.decoding import Decoding, argmax, argmax_with_prob, draw, pick
-from sflm_jax.vocab.embeddings import mean_embedding, posterior_mean, project_noise, velocity
+from sflm_jax.vocab.embeddings import (
+    aligned_table,
+    mean_embedding,
+    posterior_mean,
+    project_noise,
+    velocity,
+    velocity_mean_and_argmax,
+)
 from sflm_jax.vocab.tiles import IMPOSSIBLE, Head, Loss, cross_entropy, map_logits, sum_losses
 
 __all__ = [
@@ -9,6 +16,7 @@ __all__ = [
     "Decoding",
     "Head",
     "Loss",
+    "aligned_table",
     "argmax",
     "argmax_with_prob",
     "cross_entropy",
@@ -20,4 +28,5 @@ __all__ = [
     "project_noise",
     "sum_losses",
     "velocity",
+    "velocity_mean_and_argmax",
 ]

@@ -20,7 +20,7 @@ Velocity = Literal["exact", "stochastic"]
 
 @struct.dataclass
 class Decoding:
-    """How logits become a distribution. New values of the two floats compile nothing again."""
+    """How logits become a distribution. A new temperature or top_p does not recompile."""
 
     temperature: float = 1.0
     top_p: float | None = None
@@ -40,7 +40,7 @@ class Decoding:
         return logits * scale, ids
 
     def log_probability(self, logits: Logits, ids: Int[Array, " n"]) -> Float[Array, " n"]:
-        """Of one id in each row, under the tempered and filtered distribution."""
+        """The log-probability of one id in each row, after the temperature and the filters."""
         logits, kept = self.shortlist(logits)
         if kept is None:
             chosen = _take(logits, ids)
@@ -70,9 +70,9 @@ def pick(decoding: Decoding, logits: Logits, keys: Key[Array, " n"]) -> Int[Arra
 def draw(logits: Logits, keys: Key[Array, " n"], scale: float = 1.0) -> Int[Array, " n"]:
     """Draws from softmax(scale logits): a block, then an id within it, each drawn the same way.
 
-    The last choices are Gumbel races, with no running sum to swallow small terms. Their noise is
-    built from 64 random bits, so it reaches about 32 where plain float32 noise stops at 16: a
-    race resolves chances down to about 1e-14.
+    Each choice uses the Gumbel-max trick, so no running sum swallows small terms. The noise is
+    built from 64 random bits, so it reaches about 32 where plain float32 noise stops at 16. That
+    resolves probabilities down to about 1e-14.
     """
     rows, ids = logits.shape
     if ids <= 32:
@@ -81,7 +81,7 @@ def draw(logits: Logits, keys: Key[Array, " n"], scale: float = 1.0) -> Int[Arra
     blocks, (block_keys, id_keys) = _blocks(logits), randomness.split(keys)
     peaks = fusion_barrier(jnp.maximum(blocks.max(-1, keepdims=True), IMPOSSIBLE))
     mass = fusion_barrier(jnp.exp(scale * (blocks - peaks))).sum(-1)
-    # It changes no bit, but ends XLA's CPU fusion, which would redo the sum for each later use.
+    # A no-op that ends XLA's CPU fusion, which would otherwise redo the sum for each use.
     mass = jax.lax.reduce_precision(mass, exponent_bits=8, mantissa_bits=23)
     block = draw(scale * (peaks[..., 0] - peaks.max(1)) + jnp.log(mass), block_keys)
     return block * blocks.shape[2] + draw(blocks[jnp.arange(rows), block], id_keys, scale)

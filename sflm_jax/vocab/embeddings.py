@@ -1,17 +1,23 @@
 """Sums over the embedding table: velocities, posterior means and projected noise."""
 
-from collections.abc import Callable
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
 from sflm_jax import randomness, sphere
-from sflm_jax.runtime import platforms
-from sflm_jax.vocab.decoding import Decoding, Logits, pick
-from sflm_jax.vocab.tiles import fusion_barrier, matmul
+from sflm_jax.runtime import autodiff, platforms
+from sflm_jax.vocab.decoding import Decoding, Logits, argmax, pick
+from sflm_jax.vocab.tiles import Head, fusion_barrier, matmul
 
 Embeddings = Float[Array, "v d"]
+
+
+def aligned_table(table: Embeddings, head: Head) -> Embeddings:
+    """The table as the functions here use it. Pass it in `shared`, or each tile pads it again."""
+    return _padded(table.astype(head.kernel.dtype), head.padded().kernel.shape[1])
 
 
 def velocity(
@@ -30,10 +36,35 @@ def velocity(
         rows = table[ids]
         weights = jax.nn.softmax(logits) * sphere.stretch(jnp.sum(z[:, None] * rows, -1))
         return sphere.tangent(z, jnp.sum(weights[..., None] * rows, 1))
-    mean = _expectation(
-        logits, table, lambda rows: sphere.stretch(fusion_barrier(matmul(z, rows.T)))
-    )
-    return sphere.tangent(z, mean)
+    return sphere.tangent(z, _expectations(logits, table, z)[0])
+
+
+def velocity_mean_and_argmax(
+    decoding: Decoding,
+    table: Embeddings,
+    logits: Logits,
+    z: Float[Array, "n d"],
+    keys: Key[Array, " n"],
+) -> tuple[Float[Array, "n d"], Float[Array, "n d"], tuple[Int[Array, " n"], Float[Array, " n"]]]:
+    """`velocity`, `posterior_mean` and `argmax_with_prob`, sharing their exponentials."""
+
+    def apart(decoding: Decoding, table: Array, logits: Array, z: Array, keys: Array) -> Any:
+        return [velocity(decoding, table, logits, z, keys), *_expectations(logits, table, None)]
+
+    def together(_: Decoding, table: Array, logits: Array, z: Array, __: Array) -> Any:
+        stretched, *rest = _expectations(logits, table, z, None)
+        return [sphere.tangent(z, stretched), *rest]
+
+    @jax.custom_jvp
+    def read(decoding: Decoding, *arrays: Array) -> Any:
+        if decoding.velocity != "exact" or decoding.top_k or decoding.top_p is not None:
+            return apart(decoding, *arrays)
+        return jax.lax.cond(decoding.temperature == 1, together, apart, decoding, *arrays)
+
+    # Differentiating `together` would give the temperature no gradient.
+    read.defjvp(functools.partial(autodiff.jvp, apart), symbolic_zeros=True)
+    v, mean, probability = read(decoding, table, logits, z, keys)
+    return v, mean, (argmax(logits), probability)
 
 
 def mean_embedding(
@@ -48,7 +79,7 @@ def mean_embedding(
 
 def posterior_mean(table: Embeddings, logits: Logits) -> Float[Array, "n d"]:
     """sum_v softmax(logits)_v e_v."""
-    return _expectation(logits, table, lambda _: 1.0)
+    return _expectations(logits, table, None)[0]
 
 
 def _posterior(
@@ -60,36 +91,43 @@ def _posterior(
     kept, ids = decoding.shortlist(logits)
     if ids is not None and ids.shape[1] * table.shape[1] > len(table):
         # Gathering this many rows would take more memory than the logits do.
-        return jnp.full_like(logits, -jnp.inf).at[jnp.arange(len(ids))[:, None], ids].set(
-            kept
-        ), None
+        rows = jnp.arange(len(ids))[:, None]
+        return jnp.full_like(logits, -jnp.inf).at[rows, ids].set(kept), None
     return kept, ids
 
 
-def _expectation(
-    logits: Logits, table: Embeddings, factor: Callable[[Embeddings], Array | float]
-) -> Float[Array, "n d"]:
-    """sum_v softmax(logits)_v factor(e_v) e_v. A CPU takes as many ids at a time as stay cached."""
-    most = platforms.current().table_chunk
-    if most is None:  # As many rows as logits, a size that its products like.
-        table = jnp.pad(table, [(0, logits.shape[1] - len(table)), (0, 0)])
+def _padded(table: Embeddings, ids: int) -> Embeddings:
+    """Where the table is multiplied whole, it needs a row for each logit, padding included."""
+    whole = platforms.current().table_chunk is None
+    return jnp.pad(table, [(0, ids - len(table)), (0, 0)]) if whole and ids > len(table) else table
+
+
+def _expectations(logits: Logits, table: Embeddings, *points: Array | None) -> list[Array]:
+    """With p = softmax(logits): sum_v p_v stretch(z . e_v) e_v for each z, and then max_v p_v.
+
+    A z of None leaves out the stretch.
+    """
+    table = _padded(table, logits.shape[1])
     ids = len(table)
-    size = min(ids, most or ids)
+    size = min(ids, platforms.current().table_chunk or ids)
     peak = logits.max(-1, keepdims=True)
 
-    def add(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add(chunk: Array, sums: list[Array]) -> list[Array]:
         start = jnp.minimum(chunk * size, ids - size)  # The last chunk overlaps the one before.
         rows = jax.lax.dynamic_slice_in_dim(table, start, size)
         part = jax.lax.dynamic_slice_in_dim(logits, start, size, 1)
         new = start + jnp.arange(size) >= chunk * size
         weights = fusion_barrier(jnp.where(new, jnp.exp(part - peak), 0))
-        return sums[0] + matmul(fusion_barrier(weights * factor(rows)), rows), sums[
-            1
-        ] + weights.sum(-1)
 
-    zeros = (jnp.zeros((len(logits), table.shape[1])), jnp.zeros(len(logits)))
-    total, mass = jax.lax.fori_loop(0, -(-ids // size), add, zeros)
-    return total / mass[:, None]
+        def term(z: Array | None) -> Array:
+            factor = 1.0 if z is None else sphere.stretch(fusion_barrier(matmul(z, rows.T)))
+            return matmul(fusion_barrier(weights * factor), rows)
+
+        return jax.tree.map(jnp.add, sums, [*map(term, points), weights.sum(-1)])
+
+    zeros = [jnp.zeros((len(logits), table.shape[1]))] * len(points) + [jnp.zeros(len(logits))]
+    *totals, mass = jax.lax.fori_loop(0, -(-ids // size), add, zeros)
+    return [total / mass[:, None] for total in totals] + [1 / mass]
 
 
 def project_noise(

@@ -44,7 +44,7 @@ class Head:
         return dataclasses.replace(self, kernel=kernel, bias=bias).folded()
 
     def folded(self) -> Self:
-        """The same map. A CPU gets the bias into the kernel, which saves a pass over the logits."""
+        """The same map, with the bias as the kernel's last row where the platform prefers that."""
         if self.bias is None or not platforms.current().fold_bias:
             return self
         kernel = jnp.vstack([self.kernel, self.bias.astype(self.kernel.dtype)])
