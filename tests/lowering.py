@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo
 
-from sflm_jax import data, sampling, vocab
+from sflm_jax import samplers
 from sflm_jax.commands import config
 from sflm_jax.nets import Net
 from sflm_jax.runtime import devices, platforms
 from sflm_jax.training.plan import candidates
 
-settings = config.resolve(config.read_config("owt"), {"mesh.fsdp": 2, "mesh.tensor": 2})
-spec = settings.spec(data.make_codec(settings.data))
+settings = config.resolve(config.read_config("owt").all, {"mesh.fsdp": 2, "mesh.tensor": 2})
+spec = settings.spec(settings.task.codec())
 
 
 def sample(params):
     net, keys = Net.bind(spec.network, params), jax.random.split(jax.random.key(0), 128)
     template = jnp.full((128, 1024), -1)
-    integrate = sampling.integrate.__wrapped__
-    return integrate(spec.method, net, None, template, keys, vocab.Decoding(), 32)
+    integrate = samplers.integrate.__wrapped__
+    return integrate(samplers.Sphere(), spec.method, net, template, keys, 32)
 
 
 def lower(target):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from sflm_jax import data, sampling, vocab
+from sflm_jax import samplers
 from sflm_jax.commands import config
 from sflm_jax.nets import Net
 from sflm_jax.runtime import devices, platforms, sharding
@@ -32,7 +32,7 @@ TOKENS, MASK = rng.integers(256, size=(4, 7), dtype=np.int32), np.arange(7) >= n
 def make_plan(method, backbone, count, precision="float32", **axes):
     chosen = {"method.name": method, "model.backbone": backbone, "model.precision": precision}
     settings = config.resolve(SMALL, chosen, {"method.sflm.adaptive": False})
-    spec = settings.spec(data.make_codec(settings.data))
+    spec = settings.spec(settings.task.codec())
     # With plain SGD, a weight's change is its gradient.
     trainer = Trainer(
         method=spec.method, network=spec.network, optimizer=optax.sgd(1), ema_decay=0, batch_size=4
@@ -47,9 +47,12 @@ def step_and_sample(plan, params):
     def both(params, tokens, mask, template):
         state, metrics = trainer.step(trainer.initial_state(0, params), 0, tokens, mask, mask[:, 0])
         net, keys = Net.bind(trainer.network, params), jax.random.split(jax.random.key(0), 4)
-        integrate = sampling.integrate.__wrapped__
-        sample = integrate(trainer.method, net, None, template, keys, vocab.Decoding(), 3).tokens
-        return metrics.loss, state.params, sample
+        integrate, sampler = (
+            samplers.integrate.__wrapped__,
+            samplers.SAMPLERS[trainer.method.sampler](),
+        )
+        sample = integrate(sampler, trainer.method, net, template, keys, 3).tokens
+        return metrics.losses["loss"], state.params, sample
 
     batch = sharding.put_batch((TOKENS, MASK, np.where(MASK, FREE, TOKENS)), plan.mesh)
     params = sharding.put_weights(params, plan.mesh, trainer.network.splits)

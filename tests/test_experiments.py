@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import shutil
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +13,12 @@ from support import SENTENCE, flags, logged
 
 import sflm_jax
 from benchmarks import ablation
-from sflm_jax import data, main, sweep
+from sflm_jax import main, sweep, tasks
 from sflm_jax.commands import config
-from sflm_jax.tasks.pairs import word_problems as tasks
-from sflm_jax.tasks.samples import SampleOptions, Samples
+from sflm_jax.inputs.shards import digest
+from sflm_jax.samplers import SampleOptions, Sampler
+from sflm_jax.tasks.samples import Samples
+from sflm_jax.tasks.sudoku.codec import SudokuCodec
 from sflm_jax.tasks.tables import TABLES
 
 SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 1, "train.batch_size": 4}
@@ -46,9 +50,23 @@ def test_a_sudoku_sweep_prints_its_row_and_then_skips_it(tmp_path, capsys, monke
     sflm_jax.evaluate(tmp_path / "easy-duo", {"eval.puzzles": str(tmp_path / "mine.txt")})
     assert result(tmp_path / "easy-duo")["samples"][0]["solution"] == samples[0]["solution"]
 
-    monkeypatch.delattr("sflm_jax.commands.train.train")
+    monkeypatch.delattr("sflm_jax.commands.train.fit")
     assert sweep.main(command) == 0
     assert capsys.readouterr().out.splitlines()[-1] == row
+
+    # Earlier releases also saved the settings of the other tasks.
+    kept = json.loads((path := tmp_path / "results" / "easy-duo.json").read_text())
+    kept["settings"]["data"]["tokenizer"] = "bytes"
+    kept["inputs"] = digest([kept["settings"], [], logged(tmp_path / "easy-duo")])
+    path.write_text(json.dumps(kept))
+    assert sweep.main(command) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == row
+
+    shutil.rmtree(tmp_path / "easy-duo" / "checkpoints")
+    assert sweep.main([*command, "--config.sample.steps=3"]) == 1
+    assert "has no checkpoint to evaluate" in capsys.readouterr().err
+    assert sweep.main([*command, "--config.method.sflm.adapt_after=3"]) == 1
+    assert "adapt_after would have no effect" in capsys.readouterr().err
 
 
 def test_the_ablation_gives_a_costlier_step_fewer_steps_and_keeps_its_results(
@@ -63,7 +81,7 @@ def test_the_ablation_gives_a_costlier_step_fewer_steps_and_keeps_its_results(
     # A forward pass is 4,368 products a token; carrying adds 512, a fourth pass and a mean of 144.
     (run,) = (tmp_path / "sudoku").iterdir()
     assert logged(run)[-1]["step"] == round(40 * 3 * 4368 / (4 * 4880 + 144))
-    monkeypatch.delattr("sflm_jax.commands.train.evaluate")
+    monkeypatch.delattr("sflm_jax.commands.evaluate.evaluate")
     assert ablation.main(command) == 0
     assert capsys.readouterr().out.splitlines()[-1] == row
 
@@ -107,36 +125,37 @@ def test_openwebtext_to_the_frontier(tmp_path):
     assert next((tmp_path / "run" / "eval").glob("*.png")).read_bytes().startswith(b"\x89PNG")
 
 
-class Scripted:
-    """A model that answers with the given rows."""
+def scripted(codec, rows, problems):
+    """The evaluation of a model that answers the problems with the given rows."""
 
-    def __init__(self, codec, rows):
-        self.codec, self.rows = codec, np.array(rows)
+    def fill(prompts, _):
+        text = [codec.decode(row) for row in np.array(rows)]
+        return Samples(text, np.array(rows), np.ones(len(text)), None, prompts, codec)
 
-    def generate(self, prompts, **_):
-        text = [self.codec.decode(row) for row in self.rows]
-        return Samples(text, self.rows, np.ones(len(text)), None, self.rows, self.codec)
+    lm = types.SimpleNamespace(codec=codec, templates=lambda prompts, _: prompts)
+    options = SampleOptions(sampler=Sampler())
+    return tasks.Evaluation(lm=lm, options=options, fill=fill, held_out=None, problems=problems)
 
 
 def test_sudoku_accuracy_needs_every_token_and_validity_only_the_rules():
-    codec, solution = data.SudokuCodec(size=4, in_place=False), "1234341221434321"
+    codec, solution = SudokuCodec(size=4, in_place=False), "1234341221434321"
     puzzle = "0" * 8 + solution[8:]
     right = [*codec.encode_prompt(puzzle), *codec.encode(solution)]
     other = [*codec.encode_prompt(puzzle), *codec.encode("3412123421434321")]
     bad_separator, bad_digit = [*right[:-5], 1, *right[-4:]], [*right[:-1], 2]
-    lm = Scripted(codec, [right, other, bad_separator, bad_digit])
-    metrics = tasks.sudoku(lm, [(puzzle, solution)] * 4, SampleOptions()).metrics
+    rows = [right, other, bad_separator, bad_digit]
+    metrics = tasks.Sudoku(size=4).score(scripted(codec, rows, [(puzzle, solution)] * 4)).metrics
     assert (metrics["accuracy"], metrics["validity"]) == (0.25, 0.75)
 
 
 def test_word_problems_grade_what_follows_the_prompt():
-    codec = data.make_codec(data.DataSettings(task="pairs", length=80))
+    task = tasks.Pairs(length=80, gsm8k="test.jsonl")
+    codec = task.codec()
     question = "def f(): 6 times 7?"
     row = codec.encode_prompt(question) + codec.encode("def simple_math_problem(): return 6 * 7")
-    lm = Scripted(codec, [row + [codec.vocabulary.pad] * (80 - len(row))] * 2)
-    metrics = tasks.word_problems(
-        lm, [(question, "#### 42"), (question, "#### 41")], SampleOptions()
-    ).metrics
+    rows = [row + [codec.vocabulary.pad] * (80 - len(row))] * 2
+    problems = [(question, "#### 42"), (question, "#### 41")]
+    metrics = task.score(scripted(codec, rows, problems)).metrics
     assert metrics["accuracy"] == 0.5
 
 
@@ -146,9 +165,9 @@ def test_the_listed_commands_give_each_row_settings_of_its_own(capsys, table, ro
     lines = [
         shlex.split(line)[5:] for line in capsys.readouterr().out.splitlines() if line[0] != "#"
     ]
-    base = config.read_config(TABLES[table].config)
+    base = config.read_config(TABLES[table].config).all
     settings = {
-        config.resolve(base, main.read_overrides(a + b))
+        frozenset(config.resolve(base, main.read_overrides(a + b)).values.items())
         for a, b in zip(lines[::2], lines[1::2], strict=True)
     }
     assert len(settings) == rows

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from support import reference
 
-from sflm_jax import UserError, data, methods, randomness, schedules, sphere, vocab
+from sflm_jax import UserError, methods, samplers, schedules, sphere
 from sflm_jax.commands import config
-from sflm_jax.samplers import scan as sampling
 from sflm_jax.tokens import FREE, Vocabulary
 
 FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]
@@ -34,9 +33,9 @@ KEYS = jax.random.split(jax.random.key(0), 400)
     ],
 )
 def test_the_papers_configs_have_the_authors_sizes_and_truncation(task, counts, bound):
-    values = config.read_config(task)
+    values = config.read_config(task).all
     settings = config.resolve(values)
-    codec = data.make_codec(settings.data)
+    codec = settings.task.codec()
     assert settings.method.base_schedule(settings.spec(codec).network).high == pytest.approx(
         bound, abs=5e-5
     )
@@ -45,7 +44,7 @@ def test_the_papers_configs_have_the_authors_sizes_and_truncation(task, counts, 
         {"model.backbone": "sarch"},
         *({"method.name": n} for n in ["ar", "mdlm", "duo", "candi"]),
     ]
-    sizes = [config.resolve(values, change).spec(codec).network.size() for change in changes]
+    sizes = [config.resolve(values, change).spec(codec).size() for change in changes]
     assert sizes[: len(counts)] == counts
 
 
@@ -81,7 +80,7 @@ def test_gaussian_corruption_has_the_moments_of_a_noisy_one_hot_vector():
     np.testing.assert_allclose(z[:, :4], np.broadcast_to(lm.net.table[5], (400, 4, 32)), atol=1e-6)
     for cloud, table, signal, scale in [
         (z, lm.net.table, 0.3, 0.7),
-        (hybrid.cloud, unit, 1, hybrid.scale[0]),
+        (hybrid.gaussian, unit, 1, hybrid.scale[0]),
     ]:
         one_hot = np.asarray(cloud[:, 4:]).reshape(-1, 32) @ np.linalg.pinv(table)
         np.testing.assert_allclose(one_hot.mean(0), signal * np.eye(12)[5], atol=0.04)
@@ -106,16 +105,16 @@ def test_loss_and_gradients_are_finite_at_both_ends_and_with_nothing_to_predict(
 
 
 SCHEDULES = {
-    "cosine": lambda learned, t: jnp.sin(jnp.pi / 2 * t) ** 2,
-    "square": lambda learned, t: t**2,
+    "cosine": lambda table, t: jnp.sin(jnp.pi / 2 * t) ** 2,
+    "square": lambda table, t: t**2,
     "learned": schedules.interpolate,
 }
 
 
 def rescheduled(name, schedule):
     class Rescheduled(methods.METHODS[name]):
-        def alpha(self, network, learned, t):
-            return SCHEDULES[schedule](learned, t)
+        def alpha(self, network, table, t):
+            return SCHEDULES[schedule](table, t)
 
     return Rescheduled()
 
@@ -138,13 +137,12 @@ def test_a_bound_is_weighted_by_the_slope_of_its_own_schedule(name, schedule, sl
 
     @jax.jit
     def both(net):
-        loss, alpha = method.example_losses(
-            net, table, KEYS[:16], (np.arange(16), 16), tokens, mask
-        )
-        noisy = method.corrupt(net, randomness.split(KEYS[:16])[1], tokens, mask, alpha)
+        keys, alpha = method.draw_alphas(net, KEYS[:16], np.arange(16), 16)
+        loss = method.denoising_loss(net, keys, tokens, mask, alpha)
+        noisy = method.corrupt(net, keys, tokens, mask, alpha)
         return loss.by_position, lm.method.loss(net, noisy, tokens, mask, alpha).by_position, alpha
 
-    ours, linear, alpha = both(lm.net)
+    ours, linear, alpha = both(dataclasses.replace(lm.net, schedule_table=table))
     assert np.count_nonzero(linear) > 100
     np.testing.assert_allclose(ours, linear * slope(np.float64(alpha))[:, None] / 0.999, rtol=1e-3)
 
@@ -153,10 +151,8 @@ def test_a_bound_is_weighted_by_the_slope_of_its_own_schedule(name, schedule, sl
 def test_sampling_reveals_a_share_alpha_under_another_schedule(name):
     net, method = reference(name)[0].net, rescheduled(name, "square")
     template = jnp.full((400, 24), FREE)
-    path = sampling.integrate(method, net, None, template, KEYS, vocab.Decoding(), 4)
-    assert (method.decided(net, path.before_last) != FREE).mean() == pytest.approx(
-        0.75**2, abs=0.02
-    )
+    path = samplers.integrate(samplers.Sampler(), method, net, template, KEYS, 4)
+    assert (method.decided(net, path.state) != FREE).mean() == pytest.approx(0.75**2, abs=0.02)
 
 
 def test_the_network_stays_finite_where_a_schedule_starts_at_zero():

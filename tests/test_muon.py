@@ -5,7 +5,6 @@ import numpy as np
 import optax
 import pytest
 
-from sflm_jax import data
 from sflm_jax.commands import config
 from sflm_jax.options import parsing
 from sflm_jax.training.optimizer import OptimizerSettings, make_optimizer
@@ -18,7 +17,7 @@ MUON = OptimizerSettings(name="muon", learning_rate=0.01, warmup_steps=0)
 def small(**overrides):
     sizes = {"data.length": 8, "model.width": 32, "model.depth": 2, "model.heads": 2}
     settings = config.resolve(sizes, overrides)
-    return settings.spec(data.make_codec(settings.data))
+    return settings.spec(settings.task.codec())
 
 
 @pytest.mark.parametrize("backbone", ["dit", "sarch"])
@@ -65,5 +64,5 @@ def test_muon_alone_learns_to_copy():
     for _ in range(100):
         tokens = np.tile(rng.integers(8, size=(32, 4), dtype=np.int32), 2)
         state, metrics = step(state, 0, tokens, mask, mask[:, 0])
-        losses.append(metrics.loss)
+        losses.append(metrics.losses["loss"])
     assert losses[0] > np.log(8) and np.mean(losses[-5:]) < 0.1 * np.log(8)

@@ -36,7 +36,7 @@ def throw(error):
 def work():
     if len(sys.argv) > 2:
         import jax
-        from sflm_jax import devices, hosts
+        from sflm_jax.runtime import devices, hosts
         hosts.join(sys.argv[2], 2, int(sys.argv[3]))
     exec(sys.argv[1], globals() | locals())
 

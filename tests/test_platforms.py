@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import finish, start
 
-from sflm_jax import UserError, data
+from sflm_jax import UserError
 from sflm_jax.commands import config
 from sflm_jax.nets import Wiring, attention, kernels
 from sflm_jax.runtime import platforms, sharding
@@ -23,8 +23,8 @@ needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN nee
 
 
 def owt(**overrides):
-    settings = config.resolve(config.read_config("owt"), overrides)
-    return settings, settings.spec(data.make_codec(settings.data))
+    settings = config.resolve(config.read_config("owt").all, overrides)
+    return settings, settings.spec(settings.task.codec())
 
 
 def test_the_full_size_step_and_sampler_lower_with_fused_attention_on_eight_devices():

@@ -11,7 +11,7 @@ from support import assert_frequencies, assert_trees_close, reference
 from sflm_jax import vocab
 from sflm_jax.methods import Step, candi, flm
 from sflm_jax.nets import Net
-from sflm_jax.samplers import scan as sampling
+from sflm_jax.samplers import Sampler, Sphere, integrate
 from sflm_jax.storage.authors import convert_params
 from sflm_jax.tokens import FREE
 from sflm_jax.training.optimizer import OptimizerSettings, make_optimizer
@@ -62,7 +62,9 @@ def test_signal_level_at_their_times(name):
     lm, theirs = reference(name)
     t = theirs["t"] if name in ("sflm_inverted", "flm", "flm_caps") else 1 - theirs["t"]
     assert_trees_close(
-        lm.method.alpha(lm.net.network, lm.learned, jnp.float32(t)), theirs["alpha"], 1e-5
+        lm.method.alpha(lm.net.network, lm.net.schedule_table, jnp.float32(t)),
+        theirs["alpha"],
+        1e-5,
     )
 
 
@@ -112,12 +114,11 @@ def test_sphere_trajectories(name, schedule, mode):
     prompt, start = theirs["sample/prompt"], theirs["sample/start"]
     out = lm.generate(prompt, steps=8, initial=start, schedule=schedule, **MODES[mode])
     np.testing.assert_array_equal(out.tokens, theirs[f"sample/{schedule}/{mode}/tokens"])
-    learned, decoding = lm.learned if schedule == "learned" else None, vocab.Decoding(**MODES[mode])
-    path = sampling.integrate(
-        lm.method, lm.net, learned, template(prompt), KEYS, decoding, 8, start
-    )
+    net = lm.net if schedule == "learned" else dataclasses.replace(lm.net, schedule_table=None)
+    decoding = vocab.Decoding(**MODES[mode])
+    path = integrate(Sphere(), lm.method, net, template(prompt), KEYS, 8, decoding, start)
     np.testing.assert_allclose(
-        path.before_last.z, theirs[f"sample/{schedule}/{mode}/before_last"], atol=1e-5
+        path.state.z, theirs[f"sample/{schedule}/{mode}/before_last"], atol=1e-5
     )
 
 
@@ -166,10 +167,8 @@ def test_ar_greedy_tokens_with_the_cache():
 def test_flm_trajectory(name):
     lm, theirs = reference(name)
     rows, start = template(theirs["step/prompt"]), theirs["step/start"]
-    path = sampling.integrate(lm.method, lm.net, None, rows, KEYS, vocab.Decoding(), 8, start)
-    assert_trees_close(
-        path.before_last, theirs["step/before_last"] @ np.asarray(lm.net.table), 1e-4
-    )
+    path = integrate(Sampler(), lm.method, lm.net, rows, KEYS, 8, initial=start)
+    assert_trees_close(path.state, theirs["step/before_last"] @ np.asarray(lm.net.table), 1e-4)
     np.testing.assert_array_equal(path.tokens, np.where(rows == FREE, theirs["step/tokens"], rows))
     warp = lm.method.alpha(lm.net.network, None, jnp.float32(theirs["table/t"]))
     assert_trees_close(warp, theirs["table/alpha"], 1e-4)
@@ -197,7 +196,7 @@ def test_candi_step(monkeypatch):
     levels = (jnp.full(4, alphas[i]) for i in (index, index + 1))
     step = Step(template(theirs["step/prompt"]), KEYS, vocab.Decoding(), *levels, 8)
     assert_trees_close(
-        lm.method.step(lm.net, state, step).cloud, theirs["step/embedding_next"], 1e-4
+        lm.method.step(lm.net, state, step).gaussian, theirs["step/embedding_next"], 1e-4
     )
 
 

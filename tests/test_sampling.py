@@ -11,9 +11,9 @@ from support import assert_frequencies
 
 from sflm_jax import sphere, vocab
 from sflm_jax.methods import duo, flm, mdlm, sflm
-from sflm_jax.methods.base import Moves, Step
-from sflm_jax.nets import Net
-from sflm_jax.samplers import scan as sampling
+from sflm_jax.methods.base import Step
+from sflm_jax.nets import Net, Wiring
+from sflm_jax.samplers import SAMPLERS, Sampler, Sphere, integrate
 from sflm_jax.tokens import FREE, Vocabulary
 
 # Two positions that depend on each other strongly: no product of marginals comes near it.
@@ -25,6 +25,7 @@ WIDTH, COUNT = 8, 4000
 class Frame:
     vocabulary = Vocabulary(size=3, bos=0)
     settings = types.SimpleNamespace(width=WIDTH)
+    wiring = Wiring(rows=3)
 
 
 def posterior(log_likelihood, *, own=True):
@@ -81,9 +82,8 @@ SPHERE = ExactSphere(truncation=None)
 def test_the_sampler_reproduces_a_known_distribution(method, table, velocity):
     net = Net(Frame(), {}, table, vocab.Head(jnp.eye(3), jnp.zeros(3)), None)
     keys, decoding = jax.random.split(jax.random.key(1), COUNT), vocab.Decoding(velocity=velocity)
-    tokens = sampling.integrate(
-        method, net, None, jnp.full((COUNT, 2), FREE), keys, decoding, 256
-    ).tokens
+    sampler, template = SAMPLERS[method.sampler](), jnp.full((COUNT, 2), FREE)
+    tokens = integrate(sampler, method, net, template, keys, 256, decoding).tokens
     counts = np.bincount(3 * tokens[:, 0] + tokens[:, 1], minlength=9)
     assert_frequencies(counts, 0.995 * JOINT.ravel() + 0.005 / 9, 4)  # Euler steps blur a little.
 
@@ -94,22 +94,18 @@ def test_a_given_last_position_yields_the_conditional_distribution():
         jax.random.split(jax.random.key(1), COUNT),
         jnp.tile(jnp.array([FREE, 1]), (COUNT, 1)),
     )
-    tokens = sampling.integrate(
-        ExactMasked(), net, None, template, keys, vocab.Decoding(), 4
-    ).tokens
+    tokens = integrate(Sampler(), ExactMasked(), net, template, keys, 4).tokens
     assert_frequencies(np.bincount(tokens[:, 0], minlength=3), JOINT[:, 1] / JOINT[:, 1].sum())
 
 
-def sample_sphere(steps, count=COUNT, **moves):
+def sample_sphere(steps, count=COUNT, **options):
     net = Net(Frame(), {}, UNIT, vocab.Head(jnp.eye(3), jnp.zeros(3)), None)
     keys, decoding = (
         jax.random.split(jax.random.key(1), count),
         vocab.Decoding(velocity="stochastic"),
     )
     template = jnp.full((count, 2), FREE)
-    return sampling.integrate(
-        SPHERE, net, None, template, keys, decoding, steps, None, Moves(**moves)
-    )
+    return integrate(Sphere(**options), SPHERE, net, template, keys, steps, decoding)
 
 
 def test_full_renoising_keeps_the_distribution():
@@ -118,23 +114,31 @@ def test_full_renoising_keeps_the_distribution():
     assert_frequencies(counts, 0.995 * JOINT.ravel() + 0.005 / 9, 4)
 
 
+class OneToken(sflm.SFLM):
+    """With a vocabulary of one token, the velocity points at it whatever the hidden state."""
+
+    def denoise(self, net, noisy, alpha):
+        return noisy.z
+
+
 @pytest.mark.parametrize("share", [1e-6, 0.3, 1.0])
 def test_renoising_reaches_the_next_level_with_that_share_of_new_noise(share):
     table = sphere.uniform(jax.random.key(0), (1, 2048))
     noise = sphere.uniform(jax.random.key(1), (1, 64, 2048))
     z, template = sphere.slerp(noise, table, 0.2), jnp.full((1, 64), FREE)
     levels = jnp.array([0.2]), jnp.array([0.3])
-    step = Step(template, jax.random.key(2)[None], vocab.Decoding(), *levels, 1, Moves(share))
-    net = Net(Frame(), {}, table, None, None)
-    after = sflm._advance(net, z, sphere.log_map(z, table), step)
+    step = Step(template, jax.random.key(2)[None], vocab.Decoding(), *levels, 1)
+    net = Net(Frame(), {}, table, vocab.Head(jnp.zeros((2048, 1)), jnp.zeros(1)), None)
+    method = OneToken()
+    after = Sphere(renoise=share).step(method, net, method.encode(net, z, step.alpha), step).z
     np.testing.assert_allclose(np.linalg.norm(after, axis=-1), 1, atol=1e-5)
     assert (after * table).sum(-1).mean() == pytest.approx(np.sin(0.15 * np.pi), abs=0.01)
     old_noise = (after * noise).sum(-1).mean() / np.cos(0.15 * np.pi)
     assert old_noise == pytest.approx(np.sqrt(1 - share), abs=0.01)
 
 
-@pytest.mark.parametrize("moves", [{"commit": 0.999}, {"settle": 0.999}])
-def test_stopping_early_saves_passes_and_keeps_the_samples(moves):
-    whole, early = sample_sphere(256), sample_sphere(256, **moves)
+@pytest.mark.parametrize("options", [{"commit": 0.999}, {"settle": 0.999}])
+def test_stopping_early_saves_passes_and_keeps_the_samples(options):
+    whole, early = sample_sphere(256), sample_sphere(256, **options)
     assert (whole.passes == 256).all() and 20 < early.passes.mean() < 200
     assert (early.tokens == whole.tokens).mean() > 0.99

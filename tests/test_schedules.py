@@ -8,7 +8,7 @@ from support import REFERENCE
 
 from sflm_jax import schedules
 
-BASE = schedules.Fixed(high=0.093)
+BASE = schedules.Rescaled(high=0.093)
 
 
 def filled(schedule, alphas, losses):
@@ -82,5 +82,5 @@ def test_an_empty_buffer_changes_nothing():
 
 
 def test_the_cosine_schedule_is_a_squared_sine():
-    alpha = schedules.Fixed(low=0, shape="cosine")(jnp.array([0, 1 / 3, 0.5, 1]))
+    alpha = schedules.Rescaled(low=0, shape=schedules.Cosine())(jnp.array([0, 1 / 3, 0.5, 1]))
     np.testing.assert_allclose(alpha, [0, 0.25, 0.5, 1], atol=1e-6)

@@ -11,9 +11,9 @@ from support import assert_trees_close, reference
 from sflm_jax import UserError, sphere, vocab
 from sflm_jax.commands import config
 from sflm_jax.commands.jobs import Job
-from sflm_jax.methods.base import Moves, Step
+from sflm_jax.methods.base import Step
 from sflm_jax.nets import Net
-from sflm_jax.samplers import scan as sampling
+from sflm_jax.samplers import Sphere, integrate
 from sflm_jax.tokens import FREE
 
 KEYS = jax.random.split(jax.random.key(0), 200)
@@ -56,8 +56,10 @@ def test_the_best_recipes_sampler_runs_in_bfloat16_as_in_float32():
     method, net, _ = carrying(0.5)
     settings = dataclasses.replace(net.network.settings, precision="bfloat16")
     coarse = Net.bind(net.network.clone(settings=settings), net.params)
-    rest = jnp.full((200, 24), FREE), KEYS, vocab.Decoding(), 2, None, Moves(1.0, None, 0.99)
-    exact, rounded = (sampling.integrate(method, n, None, *rest).tokens for n in (net, coarse))
+    sampler, template = Sphere(renoise=1.0, settle=0.99), jnp.full((200, 24), FREE)
+    exact, rounded = (
+        integrate(sampler, method, n, template, KEYS, 2).tokens for n in (net, coarse)
+    )
     assert (exact == rounded).mean() > 0.9
 
 
@@ -75,9 +77,10 @@ def test_a_sampling_step_hands_its_mean_to_the_next():
 
 @pytest.mark.parametrize("name", ["sudoku", "tinygsm", "owt"])
 def test_the_papers_configs_stay_the_papers_until_one_flag(name):
-    assert Job(config=name).settings() == Job(config=name, overrides={"recipe": "paper"}).settings()
+    paper = Job(config=name).settings()
+    assert paper.values == Job(config=name, overrides={"recipe": "paper"}).settings().values
     best = Job(config=name, overrides={"sample.commit": 0.9, "recipe": "best"}).settings()
-    assert (best.optimizer.name, best.sample.commit) == ("muon", 0.9)
-    assert best.method.self_conditioning > 0 and best.data == Job(config=name).settings().data
+    assert (best.optimizer.name, best.sample.sampler.commit) == ("muon", 0.9)
+    assert best.method.self_conditioning > 0 and best.task == paper.task
     with pytest.raises(UserError, match="no recipe 'bset'"):
         config.resolve({"recipe": "bset"})

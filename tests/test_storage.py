@@ -22,6 +22,8 @@ from support import REFERENCE, SHARED, assert_trees_close, reference, snapshot
 import sflm_jax
 from sflm_jax import UserError, storage
 from sflm_jax.commands.jobs import Job
+from sflm_jax.commands.trained import Trained
+from sflm_jax.options import parsing
 from sflm_jax.storage.torch_zip import TorchZip
 
 RELEASED = SHARED.parent / "reference" / "released"
@@ -185,14 +187,16 @@ def test_a_sudoku_model_names_the_puzzles_of_its_run(monkeypatch):
     changes = {"model.length": 180, "data.difficulty": "medium", "data.data_seed": 7}
     puzzles = {"size": 9, "clues": 35, "train_puzzles": 48_000, "validation_puzzles": 2000}
     stored = configured(monkeypatch, "duo", changes)
-    assert stored.settings == {"data": {"task": "sudoku", "seed": 7, "sudoku": puzzles}}
+    assert stored.settings == parsing.flatten(
+        {"task": "sudoku", "seed": 7, "sudoku": puzzles}, "data."
+    )
     assert (stored.provenance.unhashed.seed, stored.provenance.complete) == (7, True)
     assert configured(monkeypatch, "duo", changes | without("data.num_train")).settings == {}
     assert storage.read_model(REFERENCE / "duo.ckpt").settings == {}  # No puzzle fits 24 tokens.
 
     monkeypatch.setattr(storage, "read_model", lambda *_, **__: stored)
-    assert Job(model="theirs").stored_model()[1].data.sudoku.clues == 35
-    assert Job(model="theirs", config="sudoku").stored_model()[1].data.sudoku.clues == 30
+    assert Trained(Job(), "theirs").settings.task.clues == 35
+    assert Trained(Job(config="sudoku"), "theirs").settings.task.clues == 30
 
 
 @pytest.mark.skipif(not RELEASED.is_dir(), reason=f"no checkpoints at {RELEASED}")
@@ -203,7 +207,7 @@ def test_files_of_the_released_kinds_load_with_no_option():
     )
     assert (flm.method.attention_cap, flm.method.logit_cap) == (50, 30)
     assert (flm.codec.task, flm.codec.length, flm.codec.vocabulary.size) == ("text", 1024, 50_258)
-    assert (sflm.codec.task, sflm.codec.length, sflm.model.backbone) == ("pairs", 512, "sarch")
+    assert (sflm.codec.task, sflm.codec.length, sflm.backbone.name) == ("pairs", 512, "sarch")
     assert (sflm.method.alpha_max, sflm.method.adaptive) == (0.121, True)
 
 

@@ -31,12 +31,13 @@ from support import (
 from tensorboardX.proto import event_pb2
 
 import sflm_jax
-from sflm_jax import UserError, data, main, methods, storage
+from sflm_jax import UserError, main, methods, samplers, storage
 from sflm_jax.commands import config
-from sflm_jax.commands import train as runs
-from sflm_jax.samplers import scan as sampling
-from sflm_jax.tasks.samples import SampleOptions
-from sflm_jax.training.finetune import source_model
+from sflm_jax.commands.jobs import Job
+from sflm_jax.commands.train import fit
+from sflm_jax.samplers import SampleOptions, Sphere
+from sflm_jax.storage.checksums import signed
+from sflm_jax.training.finetune import as_source
 from sflm_jax.training.logs import Logs
 from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_optimizer
 from sflm_jax.training.step import Trainer
@@ -112,10 +113,11 @@ def test_sampling_uses_the_ema_and_the_learned_schedule_by_default(whole, monkey
     lm, raw = sflm_jax.load(whole), sflm_jax.load(whole, ema=False)
     assert "ema weights of step 12" in repr(lm) and "raw weights" in repr(raw)
     assert np.abs(lm.net.table - raw.net.table).max() > 0
-    assert np.abs(lm.learned - np.linspace(lm.learned[0], lm.learned[-1], 1000)).max() > 0.01
-    monkeypatch.setattr(sampling, "integrate", spy := mock.Mock(wraps=sampling.integrate))
+    table = lm.net.schedule_table
+    assert np.abs(table - np.linspace(table[0], table[-1], 1000)).max() > 0.01
+    monkeypatch.setattr(samplers, "integrate", spy := mock.Mock(wraps=samplers.integrate))
     lm.generate([""], steps=3)
-    assert spy.call_args.args[2] is lm.learned
+    assert spy.call_args.args[2].schedule_table is table
 
 
 @pytest.mark.parametrize("lost", [["12"], ["12", "8"], []])
@@ -129,11 +131,15 @@ def test_resuming_from_any_checkpoint_ends_bit_for_bit_as_the_unbroken_run(whole
 
 
 def test_a_run_that_lost_its_last_checkpoint_is_not_finished(whole, run):
-    settings = tiny(whole.parent)
-    assert runs.is_finished("text", epath.Path(run), settings)
-    assert not runs.is_finished("text", epath.Path(run), settings | {"seed": 2})
+    def trains(**changes):
+        job = Job(config="text", workdir=run, overrides=tiny(whole.parent, **changes))
+        return fit(job).had_steps_left
+
+    assert not trains()
+    with pytest.raises(UserError, match="holds a different run"):
+        trains(seed=2)
     shutil.rmtree(run / "checkpoints" / "12")
-    assert not runs.is_finished("text", epath.Path(run), settings)
+    assert trains()
 
 
 def test_raising_the_steps_continues_a_finished_run_even_with_the_data_moved(whole, run, tmp_path):
@@ -164,6 +170,18 @@ def test_resuming_as_another_run_is_refused_and_changes_nothing(run, tmp_path, c
     with pytest.raises(UserError, match=message):
         sflm_jax.train("text", run, tiny(tmp_path, **change))
     assert snapshot(run) == before
+
+
+def test_a_saved_setting_that_had_no_effect_need_not_be_repeated(tmp_path):
+    """Earlier releases accepted and saved such settings, and a command may no longer name them."""
+    run, overrides = tmp_path / "run", tiny(tmp_path, method__name="ar", train__steps=1)
+    sflm_jax.train("text", run, overrides)
+    about = run / "checkpoints" / "1" / "about" / "metadata"
+    metadata = json.loads(about.read_text())
+    del metadata["checksum"]
+    metadata["settings"]["model"]["condition_width"] = 8
+    about.write_text(json.dumps(signed(metadata)))
+    assert not fit(Job(config="text", workdir=run, overrides=overrides)).had_steps_left
 
 
 def test_resuming_with_an_edited_corpus_is_refused(run, tmp_path):
@@ -208,14 +226,14 @@ def test_a_second_job_in_the_folder_is_refused(run):
 def test_in_a_bucket_the_older_job_stops_once_a_newer_one_starts(tmp_path, monkeypatch):
     monkeypatch.setattr("sflm_jax.runtime.paths.is_remote", lambda _: True)
     (tmp_path / "tensorboard").mkdir()  # A bucket needs no folders.
-    with Logs(epath.Path(tmp_path), 0) as older:
-        older.write(1, {"loss": 1.0})
-        older.flush()
-        newer = Logs(epath.Path(tmp_path), 1)
-        older.write(2, {"loss": 2.0})
+    older = Logs(epath.Path(tmp_path), 0)
+    older.write(1, {"loss": 1.0})
+    older.flush()
+    newer = Logs(epath.Path(tmp_path), 1)
+    older.write(2, {"loss": 2.0})
+    for write in (older.flush, older.close):
         with pytest.raises(UserError, match="taken over"):
-            older.flush()
-        monkeypatch.setattr(older, "flush", lambda: None)
+            write()
     with newer:
         newer.write(2, {"loss": 3.0})
     assert [line["loss"] for line in logged(tmp_path)] == [1, 3]
@@ -236,16 +254,17 @@ def test_the_logs_of_a_run_without_checkpoints_are_kept(whole, run, tmp_path):
     assert (run / "metrics-until-12.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
 
 
-def test_a_masked_model_of_text_fits_pairs_and_keeps_its_mask_row(tmp_path, monkeypatch):
-    text = config.resolve(config.read_config("text"), tiny(tmp_path, method__name="mdlm"))
-    spec = text.spec(data.make_codec(text.data))
+def test_a_masked_model_of_text_fits_pairs_and_keeps_its_mask_row(tmp_path):
+    text = config.resolve(config.read_config("text").all, tiny(tmp_path, method__name="mdlm"))
+    spec = text.spec(text.task.codec())
     params = jax.tree.map(
         lambda x: np.random.default_rng(0).random(x.shape), spec.network.param_shapes()
     )
-    source = storage.StoredModel(spec=spec, params=params, learned=None, weights="ema", step=0)
-    monkeypatch.setattr(storage, "read_model", lambda _: source)
+    source = storage.StoredModel(
+        spec=spec, params=params, schedule_table=None, weights="ema", step=0
+    )
     pairs = config.resolve(text.to_dict(), {"data.task": "pairs", "train.init_from": "x"})
-    table = source_model(pairs, data.make_codec(pairs.data)).params["table"]
+    table = as_source(source, pairs, pairs.task.codec()).params["table"]
     np.testing.assert_array_equal(table, params["table"][[*range(258), 257]])
 
 
@@ -274,7 +293,9 @@ def test_a_run_whose_loss_stays_non_finite_stops_and_says_where(tmp_path):
         sflm_jax.train("text", tmp_path / "run", settings)
     for ema in (True, False):
         stored = storage.read_model(tmp_path / "run", ema=ema)
-        assert all(np.isfinite(x).all() for x in jax.tree.leaves((stored.params, stored.learned)))
+        assert all(
+            np.isfinite(x).all() for x in jax.tree.leaves((stored.params, stored.schedule_table))
+        )
 
 
 def test_fine_tuning_takes_the_sources_network_and_starts_from_its_weights(tmp_path):
@@ -289,10 +310,12 @@ def test_fine_tuning_takes_the_sources_network_and_starts_from_its_weights(tmp_p
     }
     settings |= {"data.sudoku.train_puzzles": 4, "data.sudoku.validation_puzzles": 2}
     lm, theirs = sflm_jax.train("sudoku", tmp_path / "run", settings), reference("sflm_arch")[0]
-    assert lm.spec.model.backbone == "sarch" and lm.codec.length == 180
+    assert lm.spec.backbone.name == "sarch" and lm.codec.length == 180
     # The warm-up's first rate is 0.
     wanted = theirs.net.params | {"carry": {"kernel": np.zeros((64, 32))}}
-    assert_trees_close((lm.net.params, lm.learned), (wanted, theirs.learned), 1e-6)
+    assert_trees_close(
+        (lm.net.params, lm.net.schedule_table), (wanted, theirs.net.schedule_table), 1e-6
+    )
     with pytest.raises(UserError, match="trained with other tokens"):
         sflm_jax.train("text", tmp_path / "other", tiny(tmp_path, train__init_from=str(source)))
 
@@ -367,11 +390,15 @@ def test_prompts_from_flags_files_and_standard_input_give_the_same_samples(
 
 def test_generate_uses_the_runs_sampler_unless_another_is_named(whole, monkeypatch):
     monkeypatch.setattr(lm := sflm_jax.load(whole), "fill", lambda _, options, *__: options)
-    assert lm.generate([""], temperature=0.5).renoise == 1
-    assert lm.generate([""], commit=0.9) == SampleOptions(renoise=1, commit=0.9, settle=0.99)
-    assert lm.generate([""], velocity="exact") == SampleOptions()
-    flagged = config.resolve(config.read_config("text"), {"sample.velocity": "exact"})
-    assert flagged.sample.options() == SampleOptions()
+    assert lm.generate([""], temperature=0.5).sampler.renoise == 1
+    assert lm.generate([""], commit=0.9) == SampleOptions(
+        sampler=Sphere(renoise=1, commit=0.9, settle=0.99)
+    )
+    assert lm.generate([""], velocity="exact") == SampleOptions(sampler=Sphere())
+    flagged = config.resolve(config.read_config("text").all, {"sample.velocity": "exact"})
+    assert SampleOptions.from_values(flagged.values, flagged.method) == SampleOptions(
+        sampler=Sphere()
+    )
 
 
 def test_a_profile_a_report_and_wandb_leave_the_run_as_it_was(whole, tmp_path, monkeypatch):
