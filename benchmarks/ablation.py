@@ -4,7 +4,7 @@
     python -m benchmarks.ablation text --corpus corpus.jsonl
 
 Finished rows are kept and an unfinished one resumes. It prints a table and draws quality against
-training compute and against passes. --config.KEY=VALUE applies to every row.
+training compute and against passes. --config.KEY=VALUE applies to each row that uses it.
 """
 
 import argparse
@@ -17,9 +17,10 @@ import numpy as np
 from etils import epath
 
 from benchmarks.ablation_rows import STUDIES, Row, Study
-from sflm_jax import UserError, data, sweep
+from sflm_jax import UserError, sweep
 from sflm_jax.commands import config
 from sflm_jax.inputs.shards import digest
+from sflm_jax.inputs.sources import read_records
 from sflm_jax.inputs.tokenizer import load_tokenizer
 from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.plots.figure import Picture
@@ -39,20 +40,20 @@ class Outcome(NamedTuple):
     score: float  # Percent solved, or generative perplexity.
     low: float
     high: float
-    entropy: float | None  # Given only where the temperatures did not reach the data's.
+    entropy: float | None  # Set only if no temperature reached the data's entropy.
     passes: float
     flops: float
     seconds: float
 
 
 def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) -> Outcome:
-    values, changes = config.read_config(study.config), study.runs[row.run]
-    settings, reference = (
+    values, changes = config.read_config(study.config).all, study.runs[row.run]
+    settings, paper = (
         config.resolve(values, study.base | own | flags) for own in (changes, study.runs["paper"])
     )
-    network, papers = (s.spec(data.make_codec(s.data)).network for s in (settings, reference))
+    network, paper_network = (s.spec(s.task.codec()).network for s in (settings, paper))
     cost = step_flops(settings, network)
-    budget = row.compute * reference.train.steps * step_flops(reference, papers)
+    budget = row.compute * paper.train.steps * step_flops(paper, paper_network)
     steps = max(round(budget / cost), 1)
     training = study.base | changes | flags | _BRIEF_EVALUATION
     training |= {"seed": seed, "train.steps": steps}
@@ -67,7 +68,7 @@ def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) 
     spent = metrics.get("passes", row.passes), steps * cost, tokens / speed
     if "accuracy" in metrics:
         return Outcome(*sweep.percent_solved(metrics), None, *spent)
-    held_out = data.prepare(settings.data).validation
+    held_out = settings.task.prepare().validation
     target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
     *perplexity, entropy = sweep.at_entropy(metrics, target) or [np.nan] * 4
     return Outcome(*perplexity, None if entropy == target else entropy, *spent)
@@ -97,7 +98,7 @@ def table(results: list[tuple[Row, list[Outcome]]]) -> str:
 
 
 def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Picture:
-    """A line for each name that has several rows; a dot for each seed of matched entropy."""
+    """A line for each name that has several rows. Seeds at another entropy are left out."""
     results = [(row, [o for o in outcomes if o.entropy is None]) for row, outcomes in results]
     results = [(row, outcomes) for row, outcomes in results if outcomes]
     figure = Picture(9, 3.6)
@@ -130,7 +131,7 @@ def small_tokenizer(corpus: str, path: epath.Path) -> str:
     gpt2 = load_tokenizer("openai-community/gpt2")
     saved = json.loads(gpt2.json)
     ids, merges = saved["model"]["vocab"], saved["model"]["merges"]
-    texts = [text for (text,) in data.read_records(corpus, ["text"])]
+    texts = [text for (text,) in read_records(corpus, ["text"])]
     uses = np.bincount(np.concatenate(gpt2.encode_batch(texts)), minlength=gpt2.size)
     for left, right in map(str.split, reversed(merges)):  # A token needs its parts.
         np.add.at(uses, [ids[left], ids[right]], uses[ids[left + right]])
@@ -165,13 +166,14 @@ def main(argv: list[str] | None = None) -> int:
             source = {"data.path": args.corpus, "data.tokenizer": tokenizer}
             study = study._replace(base=study.base | source)
         flags = (_VALIDATION if args.validation else {}) | flags
-        if not any(args.only in row.name for row in study.rows):
+        if not (rows := [row for row in study.rows if args.only in row.name]):
             raise UserError(f"No row's name holds {args.only!r}.")
+        each = [study.base | study.runs[row.run] | study.evaluation | row.sampler for row in rows]
+        sweep.check_overrides(study.config, each, flags)
         first = 1 if args.validation else study.first_seed
         results = [
             (row, [measure(study, row, first + n, folder, flags) for n in range(row.seeds)])
-            for row in study.rows
-            if args.only in row.name
+            for row in rows
         ]
         print(f"\n{study.score}\n\n{table(results)}")
         if not args.only:

@@ -3,13 +3,9 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
-from sflm_jax.options.recipes import RECIPES, spelled_out
+from sflm_jax.options.recipes import ODE, RECIPES, expand
 
 Changes = dict[str, Any]
-
-
-def _sampler(recipe: str) -> Changes:
-    return spelled_out({"recipe": recipe}, only="sample.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,24 +27,24 @@ class Study(NamedTuple):
     evaluation: Changes
     runs: dict[str, Changes]
     rows: list[Row]
-    first_seed: int = 1  # Of the training runs, unless choosing settings.
+    first_seed: int = 1  # The first training seed. --validation starts at 1.
 
 
-_SHORT = RECIPES["paper"] | {"method.sflm.adapt_after": 20, "optimizer.warmup_steps": 20}
+_SHORT_RUN = RECIPES["paper"] | {"method.sflm.adapt_after": 20, "optimizer.warmup_steps": 20}
 _MUON = {"optimizer.name": "muon"}
-_CARRY = spelled_out({"recipe": "best"}, only="method.")
+_SELF_CONDITIONING = expand({"recipe": "best"}, only="method.")
 _RUNS: dict[str, Changes] = {
     "plain": {"method.sflm.truncation": None, "method.sflm.adaptive": False},
     "truncated": {"method.sflm.adaptive": False},
     "paper": {},
     "sarch": {"model.backbone": "sarch"},
     "muon": _MUON,
-    "carry": _CARRY,
+    "carry": _SELF_CONDITIONING,
     "best": RECIPES["best"],
     "mdlm": _MUON | {"method.name": "mdlm"},
     "duo": _MUON | {"method.name": "duo"},
 }
-_BEST = _sampler("best")
+_BEST = expand({"recipe": "best"}, only="sample.")
 _RENOISE, _COMMIT = {"sample.renoise": 1.0}, {"sample.commit": 0.99}
 _SHARED = [
     Row("Paper's recipe", "paper", seeds=3),
@@ -66,27 +62,27 @@ _SHARED = [
     Row("Paper's + stochastic velocity", "paper", {"sample.velocity": "stochastic"}),
     Row("Paper's + re-noising", "paper", _RENOISE),
     Row("Paper's + committing", "paper", _COMMIT),
-    Row("Best, with the ODE sampler", "best", _sampler("paper")),
+    Row("Best, with the ODE sampler", "best", ODE),
     Row("Best + committing", "best", _BEST | _COMMIT),
 ]
 
-_APART = {"data.sudoku.in_place": False}
-_FEW = RECIPES["best"] | {"data.sudoku.train_puzzles": 500}
+_PUZZLE_FIRST = {"data.sudoku.in_place": False}
+_FEW_PUZZLES = RECIPES["best"] | {"data.sudoku.train_puzzles": 500}
 _SUDOKU = Study(
     config="quickstart",
     score="Puzzles solved, %",
-    base=_SHORT
+    base=_SHORT_RUN
     | {"data.sudoku.clues": 10, "model.width": 64, "model.heads": 4, "train.batch_size": 32}
     | {"optimizer.learning_rate": 1e-2, "train.steps": 2000},
     evaluation={"eval.examples": 500},
     runs=_RUNS
     | {
-        "paper-apart": _APART,
-        "best-apart": _RUNS["best"] | _APART,
-        "half-apart": _RUNS["best"] | _APART | {"method.sflm.self_conditioning": 0.5},
-        "duo-apart": _RUNS["duo"] | _APART | {"method.duo.mark_prompt": False},
-        "best-few": _FEW,
-        "best-few-augmented": _FEW | {"data.sudoku.augment": True},
+        "paper-apart": _PUZZLE_FIRST,
+        "best-apart": _RUNS["best"] | _PUZZLE_FIRST,
+        "half-apart": _RUNS["best"] | _PUZZLE_FIRST | {"method.sflm.self_conditioning": 0.5},
+        "duo-apart": _RUNS["duo"] | _PUZZLE_FIRST | {"method.duo.mark_prompt": False},
+        "best-few": _FEW_PUZZLES,
+        "best-few-augmented": _FEW_PUZZLES | {"data.sudoku.augment": True},
     },
     rows=[
         *_SHARED,
@@ -113,7 +109,7 @@ _SUDOKU = Study(
 _TEXT = Study(
     config="text",
     score="Generative perplexity at the data's entropy",
-    base=_SHORT
+    base=_SHORT_RUN
     | {"data.length": 64, "data.prompt_rate": 0, "eval.every": None}
     | {"model.width": 96, "model.depth": 3, "model.condition_width": 32}
     | {"optimizer.learning_rate": 3e-3, "train.steps": 2000, "train.checkpoint_every": 1000},
@@ -127,7 +123,7 @@ _TEXT = Study(
         Row("Paper's recipe", "paper", passes=4),
         Row("Best recipe", "best", _BEST, passes=4),
     ],
-    first_seed=101,  # The corpus is the same when choosing settings, so the runs must differ.
+    first_seed=101,  # --validation uses the same corpus, so only the seeds set the two apart.
 )
 
 STUDIES = {"sudoku": _SUDOKU, "text": _TEXT}

@@ -9,7 +9,7 @@ mkdir -p "$out"
 case ${1:-} in
   parity) # Logits, losses, gradients and trajectories in float32; bfloat16 with fused attention.
     XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -n 4 \
-      tests/test_{sphere,vocab,reference,sampling,self_conditioning}.py \
+      tests/test_{sphere,vocab,reference,sampling,self_conditioning,transforms}.py \
       tests/test_platforms.py::test_cudnn_equals_jaxs_attention_in_value_and_gradient |
       tee "$out/parity.txt" ;;
   speed) # Beside PyTorch. WORK is train, exact, top1 or stochastic at OpenWebText's size, or Sudoku.

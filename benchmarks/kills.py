@@ -76,7 +76,7 @@ def kill_once(folder: Path, steps: int, rng: random.Random, during_save: bool) -
 def outcome(run: Path) -> tuple[list[np.ndarray], list[dict[str, float]]]:
     models = [storage.read_model(run, ema=ema) for ema in (True, False)]
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    arrays = jax.tree.leaves([(model.params, model.learned) for model in models])
+    arrays = jax.tree.leaves([(model.params, model.schedule_table) for model in models])
     return arrays, [line | {"tokens_per_second": 0} for line in lines]
 
 

@@ -121,15 +121,15 @@ def our_sampling(case: Case, repeats: int, folder: Path) -> dict[str, Any]:
     import jax
     import numpy as np
 
-    from sflm_jax import LanguageModel, data, storage
+    from sflm_jax import LanguageModel, storage
     from sflm_jax.commands import config
 
     settings = config.resolve(settings_for(case, folder))
-    spec, rng = settings.spec(data.make_codec(settings.data)), np.random.default_rng(0)
-    shapes = spec.network.param_shapes()
+    spec, rng = settings.spec(settings.task.codec()), np.random.default_rng(0)
+    shapes = spec.param_shapes()
     params = jax.tree.map(lambda x: 0.02 * rng.standard_normal(x.shape, np.float32), shapes)
     lm = LanguageModel(
-        storage.StoredModel(spec=spec, params=params, learned=None, weights="ema", step=0)
+        storage.StoredModel(spec=spec, params=params, schedule_table=None, weights="ema", step=0)
     )
     del params
     options = {

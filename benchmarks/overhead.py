@@ -1,4 +1,4 @@
-"""What a run spends around its steps, and how long commands take to start.
+"""Measures the time that a run spends between its steps, and how long commands take to start.
 
     python -m benchmarks.overhead [--config.KEY=VALUE ...]
 
@@ -16,20 +16,18 @@ from typing import Any
 import jax
 from etils import epath
 
-from sflm_jax import data
 from sflm_jax.commands.jobs import Job
 from sflm_jax.main import read_overrides
+from sflm_jax.runtime import paths
+from sflm_jax.tasks.provenance import Provenance
 from sflm_jax.training.loop import Run
 
 
-def around_the_step(folder: str, overrides: dict[str, Any]) -> str:
+def time_between_steps(folder: str, overrides: dict[str, Any]) -> str:
     """Waiting for each step removes all overlap with the host, so the share is an upper bound."""
     settings = Job(config="quickstart", overrides=overrides).settings()
-    run, spans = (
-        Run(settings, epath.Path(folder), data.prepare(settings.data), data.Provenance()),
-        [],
-    )
-    step = run._step
+    run = Run(settings, epath.Path(folder), settings.task.prepare(), Provenance())
+    step, spans = run._step, []
 
     def timed_step(*arguments: Any) -> Any:
         start = time.perf_counter()
@@ -38,8 +36,8 @@ def around_the_step(folder: str, overrides: dict[str, Any]) -> str:
         return result
 
     run._step = timed_step
-    run.start()
-    run.train()
+    run.start(None, None)
+    run.train(save_result=lambda *_: None)
     whole, seconds = spans[-1][1] - spans[0][0], [end - start for start, end in spans]
     median = statistics.median(seconds)
     return (
@@ -59,13 +57,16 @@ def seconds_of(*arguments: str, **environment: str) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.mkdir(run := f"{folder}/run")
-        print(around_the_step(run, read_overrides(sys.argv[1:])))
+        print(time_between_steps(run, read_overrides(sys.argv[1:])))
         print(f"import sflm_jax: {seconds_of('-c', 'import sflm_jax'):.2f} s")
         print(f"--help: {seconds_of('-m', 'sflm_jax.main', '--help'):.2f} s")
         brief = ["-m", "sflm_jax.main", "--config=quickstart", "--config.train.steps=1"]
         brief += ["--config.eval.examples=1"]
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+        # The puzzles stay in the usual cache, so the two starts differ only by compiling.
+        brief += [f"--config.data.cache_dir={paths.cache_root() / 'data'}"]
         for start in ("first", "second"):
-            cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
-            cache |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2"}
-            taken = seconds_of(*brief, f"--workdir={folder}/{start}", **cache)
+            taken = seconds_of(
+                *brief, f"--workdir={folder}/{start}", SFLM_JAX_CACHE=f"{folder}/cache"
+            )
             print(f"A run of one step, {start} start: {taken:.0f} s")

@@ -82,7 +82,7 @@ SUITES: dict[str, dict[str, Case]] = {
 
 
 def flops(case: Case) -> float | None:
-    """Of the matrix products that an S-FLM train step, or an average sampling call, needs."""
+    """The FLOPs of the matrix products in an S-FLM train step or an average sampling call."""
     if case["method"] != "sflm":
         return None
     width, positions = case["width"], case["batch"] * case["length"]
