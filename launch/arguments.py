@@ -22,7 +22,7 @@ def add_restart_limits(options: argparse.ArgumentParser) -> None:
 
 
 def parse(options: argparse.ArgumentParser, *, needs_bucket: bool) -> argparse.Namespace:
-    """The options, with what Python is to run on every host as `run`."""
+    """Parses the options. `run` in the result holds Python's arguments on every host."""
     words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
     args, flags = options.parse_args(words[:end]), words[end + 1 :]

@@ -24,14 +24,8 @@ def main() -> int:
     # Five minutes before the limit the tasks, but not the script, are told to checkpoint.
     command += ["--signal=TERM@300", "--requeue", "--open-mode=append", *args.sbatch_flag]
     script = pathlib.Path(__file__).resolve().with_name("slurm_job.sh")
-    command += [
-        str(script),
-        str(args.max_crashes),
-        str(args.max_retries),
-        "python",
-        "-u",
-        *args.run,
-    ]
+    limits = map(str, (args.max_crashes, args.max_retries))
+    command += [str(script), *limits, "python", "-u", *args.run]
     if args.dry_run:
         print(shlex.join(command))
         return 0

@@ -23,7 +23,7 @@ EVERY_HOST = ["--node=all", "--worker=all"]
 UNPACK = "mkdir -p sflm-jax/source && tar -xf sflm-jax.tar -C sflm-jax/source"
 # google.rpc.Code: DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, ABORTED, INTERNAL and UNAVAILABLE.
 # A zone without capacity gives the second or the fourth.
-PASSING_CODES = {4, 8, 10, 13, 14}
+TRANSIENT_CODES = {4, 8, 10, 13, 14}
 NO_CRASH = {"0", "75", "143", "running", "lost", "not started"}
 
 
@@ -96,7 +96,7 @@ def acquire(pod: Pod) -> None:
         ended = state == "SUSPENDED"  # Preempted; such a resource never becomes active again.
         if state == "FAILED" and (failure := pod.failure()) is not None:
             reason = failure.get("message", "Google gives no reason")
-            if not (ended := failure.get("code") in PASSING_CODES):
+            if not (ended := failure.get("code") in TRANSIENT_CODES):
                 sys.exit(f"Error: the queued resource {name} failed: {reason}")
             print(f"{name}: {reason}", flush=True)
         if ended:
@@ -111,7 +111,7 @@ def watch(pod: Pod) -> set[str]:
     ending = False
     while pod.state() in ("ACTIVE", ""):
         statuses = pod.statuses()
-        # The host at fault may be the last to exit, so the others' failure gets a second look.
+        # The host at fault may be the last to exit, so poll once more after the first failure.
         if statuses and (ending or "running" not in statuses):
             return statuses
         ending = bool(statuses - {"running", "0"})

@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def read_overrides(flags: Sequence[str]) -> dict[str, str]:
-    """--config.KEY=VALUE and --config.KEY VALUE."""
+    """Parses --config.KEY=VALUE and --config.KEY VALUE."""
     from sflm_jax.options.parsing import Flag
 
     overrides: dict[str, str] = {}
@@ -90,7 +90,7 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
         raise UserError("--coordinator, --num_processes and --process_id go together.")
 
-    # JAX takes seconds to import, so these come late and --help answers at once.
+    # JAX takes seconds to import, and --help should not wait for it.
     from sflm_jax.commands import evaluate, export, jobs, plan, sample
     from sflm_jax.runtime import hosts
 
@@ -136,7 +136,7 @@ def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -
 
                 hosts.finish()
     except (Exception, KeyboardInterrupt) as error:
-        status, message = _outcome(error, several_hosts)
+        status, message = _status_and_message(error, several_hosts)
         # Before it has imported that module, this host cannot have joined the others.
         if several_hosts and (joined := sys.modules.get("sflm_jax.runtime.hosts")):
             joined.fail(status, message)
@@ -149,16 +149,16 @@ def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -
     return status
 
 
-def _outcome(error: BaseException, several_hosts: bool) -> tuple[int, str]:
-    """Only a message of status 1 starts with "Error: ", which the Slurm job looks for."""
+def _status_and_message(error: BaseException, several_hosts: bool) -> tuple[int, str]:
+    """The exit status and message. Only status 1 has "Error: ", which the Slurm job looks for."""
     if isinstance(error, KeyboardInterrupt):
         return 128 + getattr(error, "signal", signal.SIGINT), ""
     if retries.is_transient(error):
         lost = "A service failed" + (", or this host lost contact with another" * several_hosts)
         return TRY_AGAIN, f"{lost}: {first_line(error)}\nRun the same command again to go on."
-    if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has had enough.
+    if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has closed the pipe.
         return 128 + signal.SIGPIPE, ""
-    # On a cluster an OSError may come from one bad disk or mount, which a restart can leave behind.
+    # On a cluster an OSError may come from one bad disk or mount, which a restart may avoid.
     final = UserError if several_hosts else UserError | OSError
     if isinstance(error, final) or retries.is_refusal(error):
         return 1, f"Error: {error}"

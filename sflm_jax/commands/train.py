@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from sflm_jax.commands import unused
 from sflm_jax.commands.config import Config
 from sflm_jax.commands.jobs import Job, Overrides
 from sflm_jax.commands.output import describe, save_result, say
@@ -48,7 +49,8 @@ def fit(job: Job, *, profile: bool = False) -> Run:
             job.teacher(settings)
             return {}, job.prepare(settings)
         metadata = checkpoints.read_metadata(checkpoint)
-        folder.check_settings(workdir, metadata, settings)  # Before the data, which can take hours.
+        # The settings come first, since preparing the data can take hours.
+        folder.check_settings(workdir, metadata, settings, unused.by_parts(settings.values, ()))
         return metadata, folder.resumed_data(workdir, metadata, settings)
 
     read(checkpoints.newest(workdir))  # So that bad input leaves no folder behind.
@@ -87,7 +89,7 @@ def fit(job: Job, *, profile: bool = False) -> Run:
 
 
 def _new_run(job: Job, settings: Settings, prepared: PreparedData) -> Run:
-    folder.check_restart(job.folder, settings)
+    folder.check_restart(job.folder, settings, unused.by_parts(settings.values, ()))
     source, teacher, provenance = None, job.teacher(settings), Provenance(complete=True)
     if path := settings.train.init_from:
         source = finetune.as_source(job.read_model(path), settings, prepared.codec)

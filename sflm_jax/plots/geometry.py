@@ -16,7 +16,7 @@ def geodesic() -> Picture:
     """Left: noise rotates into a token. Right: the velocity is the mean direction to the tokens."""
     figure = Picture(8.4, 4.7)
     left, right = figure.subplots(1, 2)
-    noise, *tokens = _on_top([(-0.8, -0.3), (0.55, 0.7), (0.65, -0.1), (0.1, -0.75)])
+    noise, *tokens = _on_hemisphere([(-0.8, -0.3), (0.55, 0.7), (0.65, -0.1), (0.1, -0.75)])
     alphas = np.linspace(0, 1, 61)
 
     _draw_globe(left, r"$z_\alpha = \mathrm{slerp}(z_0, e_x, \alpha)$")
@@ -29,21 +29,21 @@ def geodesic() -> Picture:
     _mark(left, tokens[0], "token $e_x$", "C0")
 
     _draw_globe(right, r"$v = \Sigma_j\, p_j \log_z(e_j)$")
-    z, chances = path[16], np.array([0.6, 0.25, 0.15])
+    z, probabilities = path[16], np.array([0.6, 0.25, 0.15])
     directions = 0.5 * np.asarray(sphere.log_map(z, np.stack(tokens)))
     for j, token in enumerate(tokens):
         arc = np.asarray(sphere.slerp(z[None], token[None], alphas))
         right.plot(*arc.T[:2], ":", color=f"C{j}")
         _draw_arrow(right, z, directions[j], f"C{j}")
-        _mark(right, token, f"p = {chances[j]}", f"C{j}")
-    _draw_arrow(right, z, chances @ directions, "black", 3)
-    right.annotate("$v$", (z + chances @ directions)[:2], (2, 2), textcoords="offset points")
+        _mark(right, token, f"p = {probabilities[j]}", f"C{j}")
+    _draw_arrow(right, z, probabilities @ directions, "black", 3)
+    right.annotate("$v$", (z + probabilities @ directions)[:2], (2, 2), textcoords="offset points")
     _mark(right, z, "$z$", "black")
     return figure
 
 
 def voronoi(vocabulary_size: int = 12, width: int = 512, delta: float = 0.1) -> Picture:
-    """Left: the tokens' cells. Right: when a noisy point enters its own, beside the bound on it."""
+    """Left: Voronoi cells. Right: how often a noisy point is in its token's cell, and alpha*."""
     if vocabulary_size < 2 or width < 3 or not 0 < delta < 1:
         raise UserError("Give 2 tokens or more, a width of 3 or more, and a delta between 0 and 1.")
     figure = Picture(9, 4.4)
@@ -51,7 +51,7 @@ def voronoi(vocabulary_size: int = 12, width: int = 512, delta: float = 0.1) -> 
 
     tokens = np.asarray(sphere.normalize(np.random.default_rng(3).normal(size=(12, 3))))
     places = np.stack(np.meshgrid(*[np.linspace(-1, 1, 500)] * 2), -1)
-    nearest = (_on_top(places) @ tokens.T).argmax(-1)
+    nearest = (_on_hemisphere(places) @ tokens.T).argmax(-1)
     cells = np.ma.masked_where((places**2).sum(-1) > 1, nearest)
     left.imshow(cells, extent=(-1, 1, -1, 1), origin="lower", cmap="Set3", vmin=0, vmax=11)
     _draw_globe(left, "Nearest of 12 tokens, width 3")
@@ -79,12 +79,12 @@ def chance_of_nearest(
     from scipy.stats import beta
 
     cosine, rng = beta((width - 1) / 2, (width - 1) / 2, -1, 2), np.random.default_rng(0)
-    rival = cosine.ppf(rng.random(_DRAWS) ** (1 / (vocabulary_size - 1)))
+    best_other = cosine.ppf(rng.random(_DRAWS) ** (1 / (vocabulary_size - 1)))
     own = np.cos((1 - alphas[:, None]) * np.arccos(cosine.rvs(_DRAWS, rng)))
-    return (own > rival).mean(1)
+    return (own > best_other).mean(1)
 
 
-def _on_top(places: object) -> Float[np.ndarray, "*shape 3"]:
+def _on_hemisphere(places: object) -> Float[np.ndarray, "*shape 3"]:
     flat = np.asarray(places)
     height = np.sqrt(np.maximum(1 - (flat**2).sum(-1, keepdims=True), 0))
     return np.concatenate([flat, height], -1)

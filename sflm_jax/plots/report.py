@@ -1,4 +1,4 @@
-"""The page that a finished run leaves: its metrics, curves, schedule and samples."""
+"""Writes a finished run's report.html: its metrics, curves, schedule and samples."""
 
 import base64
 import html

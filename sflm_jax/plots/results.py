@@ -22,6 +22,7 @@ from sflm_jax.training.workdir import saved_settings
 
 _FRONTIER_KEYS = ("steps", "temperature", "generative_perplexity", "entropy")
 _CURVES = ("loss", "validation_loss", "accuracy", "generative_perplexity")
+_LABEL_STYLE: dict[str, Any] = {"textcoords": "offset points", "ha": "right", "fontsize": "x-small"}
 
 
 def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Picture:
@@ -49,7 +50,7 @@ def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Pic
         if key == "accuracy":
             axes.set_ylim(-0.03, 1.03)
     if len(logs) > 1:
-        names = [name.replace("$", r"\$") for name in names]  # Or it would start a formula.
+        names = [name.replace("$", r"\$") for name in names]  # Matplotlib reads $ as a formula.
         figure.legend(axes.lines, names, loc="outside upper center", ncols=4, frameon=False)
     return figure
 
@@ -75,13 +76,8 @@ def draw_levels(lm: LanguageModel, losses: ExampleLosses) -> Picture:
     left.plot(*([x[part].mean() for part in bins] for x in (alphas, means)), label="Mean")
     left.set(xlabel=r"Signal level $\alpha$", ylabel="Validation loss of a token")
 
-    right.plot(
-        GRID,
-        lm.method.alpha(lm.net.network, None, jnp.asarray(GRID)),
-        ":",
-        color="C0",
-        label="Base",
-    )
+    base = lm.method.alpha(lm.net.network, None, jnp.asarray(GRID))
+    right.plot(GRID, base, ":", color="C0", label="Base")
     if (table := lm.net.schedule_table) is not None:
         right.plot(GRID, table, color="C3", label="Learned")
         visited = np.asarray(table)[:: len(GRID) // 32]
@@ -109,20 +105,10 @@ def frontier(points: Sequence[Mapping[str, Any]]) -> Picture:
         places = [(point["entropy"], point["generative_perplexity"]) for point in sweep]
         (line,) = axes.plot(*zip(*places, strict=True), marker="o", markersize=4, label=f"{steps}")
         for point, place in zip(sweep, places, strict=True):
-            axes.annotate(
-                f"T={point['temperature']:g}",
-                place,
-                xytext=(-3, 4),
-                textcoords="offset points",
-                horizontalalignment="right",
-                fontsize="x-small",
-                color=line.get_color(),
-            )
-    axes.set(
-        xlabel="Unigram entropy in nats (higher is more varied)",
-        ylabel="Generative perplexity (lower is more fluent)",
-        yscale="log",
-    )
+            label = f"T={point['temperature']:g}"
+            axes.annotate(label, place, (-3, 4), color=line.get_color(), **_LABEL_STYLE)
+    axes.set_xlabel("Unigram entropy in nats (higher is more varied)")
+    axes.set(ylabel="Generative perplexity (lower is more fluent)", yscale="log")
     axes.yaxis.set_major_formatter(ticker.LogFormatter())
     axes.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.5)))
     axes.margins(0.1)

@@ -7,6 +7,7 @@ knows which hosts are alive.
 import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import ipaddress
 import itertools
 import os
@@ -52,7 +53,7 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
 
 
 def wait_for_hosts() -> None:
-    """Call it on every host after work that each does alone, such as a download."""
+    """A barrier. Call it after work that each host does alone, such as a download."""
     if jax.distributed.is_initialized():
         name = f"sflm_jax/meeting/{next(_barrier_numbers)}"
         _wait_interruptibly(lambda: _coordinator().wait_at_barrier(name, _FOREVER_MS))
@@ -129,7 +130,9 @@ def _wait_interruptibly(call: Callable[[], object]) -> None:
         _on_abort(None)
 
 
-_abort_handlers: dict[int, Any] = {}  # Keeps the ctypes callbacks from being garbage collected.
+@functools.cache  # The cache keeps the callback from being garbage collected.
+def _exit_handler(status: int) -> Any:
+    return ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: os._exit(status))
 
 
 def _on_abort(status: int | None) -> None:
@@ -137,8 +140,4 @@ def _on_abort(status: int | None) -> None:
 
     A handler from `signal.signal` would run too late, after the process has gone.
     """
-    handler = None
-    if status is not None:
-        exits = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: os._exit(status))
-        handler = _abort_handlers.setdefault(status, exits)
-    ctypes.CDLL(None).signal(signal.SIGABRT, handler)
+    ctypes.CDLL(None).signal(signal.SIGABRT, None if status is None else _exit_handler(status))

@@ -1,6 +1,5 @@
 """Tells transient network errors from permanent ones, and retries the transient ones."""
 
-import itertools
 import logging
 import os
 import random
@@ -14,7 +13,7 @@ from sflm_jax.errors import TransientError, UserError, first_line
 
 T = TypeVar("T")
 
-# By name, since the clients are slow to import and share no base class.
+# Matched by class name, since the HTTP clients are slow to import and share no base class.
 _NETWORK_ERRORS = {
     "ConnectionError",  # Python's and that of requests.
     "TimeoutError",
@@ -32,7 +31,7 @@ _NETWORK_ERRORS = {
 }
 # These derive from the classes above, but say nothing about the network.
 _LOCAL_ERRORS = {"BrokenPipeError", "OfflineModeIsEnabled", "Timeout"}  # The last is filelock's.
-# TensorStore, XLA, TFDS and the hub's check of a file's size can be told only by their messages.
+# For TensorStore, XLA, TFDS and the hub's check of a file's size, only the message shows the cause.
 _TRANSIENT = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):|\b(Gloo|NCCL) |^Consistency check failed"
     r"|HTTP code: (5\d\d|429)\b"
@@ -53,11 +52,11 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def retrying(what: str, call: Callable[[], T]) -> T:
-    """Repeats `call` through transient faults for two minutes, then raises TransientError."""
+    """Repeats `call` after transient errors for two minutes, then raises TransientError."""
     seconds = os.environ.get("SFLM_JAX_RETRY_SECONDS") or "120"
     if not seconds.isdecimal():
         raise UserError(f"$SFLM_JAX_RETRY_SECONDS={seconds} is not a whole number of seconds.")
-    deadline, attempts = time.monotonic() + int(seconds), itertools.count()
+    deadline, longest_pause = time.monotonic() + int(seconds), 1
     while True:
         try:
             return call()
@@ -68,7 +67,8 @@ def retrying(what: str, call: Callable[[], T]) -> T:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TransientError(fault) from error
         # The random factor keeps many hosts from asking again at the same moment.
-        pause = min(left, min(2 ** next(attempts), 20) * random.uniform(0.5, 1))
+        pause = min(left, longest_pause * random.uniform(0.5, 1))
+        longest_pause = min(2 * longest_pause, 20)
         logging.getLogger(__name__).warning("%s Trying again in %.0f s.", fault, pause)
         time.sleep(pause)
 

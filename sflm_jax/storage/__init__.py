@@ -5,7 +5,7 @@ import os
 from etils import epath
 
 from sflm_jax.errors import UserError
-from sflm_jax.runtime import paths
+from sflm_jax.runtime import hub, paths
 from sflm_jax.storage import authors, exports
 from sflm_jax.storage.spec import ModelSpec, StoredModel
 
@@ -29,9 +29,7 @@ def read_model(source: paths.PathLike, *, ema: bool = True) -> StoredModel:
 
 
 def _download(url: str, ema: bool) -> epath.Path:
-    """hf://OWNER/REPO/FILE.ckpt, or hf://OWNER/REPO[/FOLDER] for an export."""
-    from sflm_jax.runtime import hub
-
+    """Fetches hf://OWNER/REPO/FILE.ckpt, or the export at hf://OWNER/REPO[/FOLDER]."""
     parts = url.removeprefix("hf://").strip("/").split("/")
     if len(parts) < 2:
         raise UserError(f"{url} names no repository. Write hf://OWNER/REPO/FILE.")

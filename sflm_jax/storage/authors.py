@@ -14,11 +14,10 @@ from sflm_jax.storage.spec import ModelSpec, StoredModel
 from sflm_jax.storage.torch_zip import Record, Tensor, TorchZip
 from sflm_jax.tasks.authors import training_data
 
-_METHODS = {"sfm": "sflm", "duo_base": "duo"} | {
-    n: n for n in ("ar", "mdlm", "duo", "flm", "candi")
-}
+_METHODS = {"sfm": "sflm", "duo_base": "duo"}
+_METHODS |= {name: name for name in ("ar", "mdlm", "duo", "flm", "candi")}
 
-# Their names to ours. A layer's `weight` is its kernel, and a norm's is its scale.
+# The authors' weight names, and ours. A layer's `weight` is its kernel, and a norm's is its scale.
 _TOP = {
     "sphere_embed.weight": "table",
     "vocab_embed.embedding": "table",
@@ -76,7 +75,7 @@ _TRAINING_ONLY = ("learnable_loss_weighting.", "sigma_map_prime.")  # FLM's; no 
 
 
 class _Config:
-    """A pickled OmegaConf tree, by dotted key. What is never looked up may hold anything."""
+    """A pickled OmegaConf tree, by dotted key. Only the keys that are looked up are checked."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -159,7 +158,7 @@ def _model_settings(config: _Config, backbone: str) -> dict[str, Any]:
         raise UserError(f"its method {config['algo.name']!r} is not one of {', '.join(_METHODS)}")
     for key, value in _FIXED[name].items():
         found = config.get(key, value)
-        # Older configs, inherited from Duo, say eps: 0 while their code has 1e-3 typed in.
+        # Older configs, inherited from Duo, say eps: 0 while their code hard-codes 1e-3.
         if found != value and (key, found) != ("noise.eps", 0):
             raise UserError(f"it has {key}={found!r}, and only {value!r} is implemented")
 
@@ -178,8 +177,8 @@ def _model_settings(config: _Config, backbone: str) -> dict[str, Any]:
 def _sflm_options(config: _Config) -> dict[str, Any]:
     low, high = max(config.get("noise.alpha_min") or 0, 1e-3), config.get("noise.alpha_max") or 1.0
     adaptive = bool(config.get("noise.adaptive"))
-    # Inverted, their schedule is the share of noise. That was the only convention until the
-    # adaptive schedule, which needs the other one.
+    # With the inverted convention, their schedule gives the share of noise. Older files lack the
+    # option: they are inverted unless they have the adaptive schedule.
     inverted = config.get("algo.invert_time_convention", not adaptive)
     shapes, kind = {"log-linear": "linear", "cosine-squared": "cosine"}, config.get("noise.type")
     return {
@@ -192,7 +191,7 @@ def _sflm_options(config: _Config) -> dict[str, Any]:
 
 
 def _flm_options(config: _Config) -> dict[str, Any]:
-    # The FLM paper's own code (david3684/flm) calls its network ddit, and has both caps typed in.
+    # The FLM paper's own code (david3684/flm) calls its network ddit, and hard-codes both caps.
     attention, logits = (50, 30) if config.get("model.type") == "ddit" else (None, None)
     return {
         "attention_cap": config.get("model.softcap", attention) or None,

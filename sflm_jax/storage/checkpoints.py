@@ -2,7 +2,7 @@
 
 A checkpoint is a folder `checkpoints/STEP` with one item for each part of the training state, so
 that sampling reads only the weights it needs, an item `seen` with hashes of the training data, and
-a JSON item `about` with the checksums of all of them. Older checkpoints have neither.
+a JSON item `about` with the metadata. Older checkpoints lack `seen` and the checksums.
 """
 
 import contextlib
@@ -28,11 +28,12 @@ from sflm_jax.tasks.provenance import Provenance
 logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
 logging.getLogger("asyncio").addFilter(lambda record: "tensorstore" not in record.getMessage())
 
-_NOT_THE_FILES = (TimeoutError, ConnectionError, MemoryError, jax.errors.JaxRuntimeError)
+# These errors do not mean that a file is damaged or that a disk is full.
+_UNRELATED_ERRORS = (TimeoutError, ConnectionError, MemoryError, jax.errors.JaxRuntimeError)
 
 
 class Checkpoints:
-    """Saves in the background; a step becomes visible only once it is whole."""
+    """Saves in the background; a step becomes visible only once it is complete."""
 
     def __init__(self, workdir: epath.Path, keep: int | None, provenance: Provenance) -> None:
         self._seen = np.frombuffer(provenance.to_bytes(), np.uint8)
@@ -60,7 +61,7 @@ class Checkpoints:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except _NOT_THE_FILES:
+        except _UNRELATED_ERRORS:
             raise
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk.
             raise UserError(
@@ -70,7 +71,7 @@ class Checkpoints:
 
 
 def newest(path: epath.Path) -> epath.Path | None:
-    """The last whole checkpoint of a run, or `path` itself if it is one."""
+    """The last complete checkpoint of a run, or `path` itself if it is a checkpoint."""
     # For a bucket, `is_dir` takes a broken connection for "no", and the run would start afresh.
     if (path / "about").exists() and (path / "about").stat().is_directory:
         return path
@@ -86,7 +87,7 @@ def read_metadata(checkpoint: epath.Path) -> dict[str, Any]:
         version = metadata["spec"]["format_version"]
     check_version(version)
     if not is_intact(metadata):
-        raise _damaged(checkpoint, "about")
+        raise _unreadable(checkpoint, "about/ does not match its checksum")
     return metadata
 
 
@@ -96,7 +97,7 @@ def read_item(checkpoint: epath.Path, metadata: dict[str, Any], name: str, like:
         checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler())
         item = checkpointer.restore(checkpoint / name, args=ocp.args.StandardRestore(like))
     if "checksums" in metadata and checksum(item) != metadata["checksums"][name]:
-        raise _damaged(checkpoint, name)
+        raise _unreadable(checkpoint, f"{name}/ does not match its checksum")
     return item
 
 
@@ -138,18 +139,14 @@ def _reading(checkpoint: epath.Path) -> Iterator[None]:
     hosts.wait_for_hosts()  # Orbax ends each read with a collective, which has a time limit.
     try:
         yield
-    except _NOT_THE_FILES:
+    except _UNRELATED_ERRORS:
         raise
     except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-        raise UserError(_unreadable(checkpoint, _summary(error))) from error
+        raise _unreadable(checkpoint, _summary(error)) from error
 
 
-def _damaged(checkpoint: epath.Path, item: str) -> UserError:
-    return UserError(_unreadable(checkpoint, f"{item}/ does not match its checksum"))
-
-
-def _unreadable(checkpoint: epath.Path, reason: str) -> str:
-    return (
+def _unreadable(checkpoint: epath.Path, reason: str) -> UserError:
+    return UserError(
         f"The checkpoint {checkpoint} cannot be read ({reason}). Nothing was changed. "
         "If it is damaged, move that folder out of the run to go on from the one before it."
     )

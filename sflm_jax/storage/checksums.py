@@ -13,14 +13,14 @@ from sflm_jax.runtime import platforms
 
 
 def checksum(tree: PyTree) -> str:
-    """Of a tree's arrays. With several hosts, all of them must call it.
+    """The checksum of a tree's arrays. With several hosts, all of them must call this.
 
     Stored files hold these values, so the result must never change.
     """
     arrays = jax.tree.leaves(tree)
     on_devices = all(isinstance(getattr(x, "sharding", None), NamedSharding) for x in arrays)
-    stay_there = platforms.current().checksums_on_device or jax.process_count() > 1
-    if arrays and on_devices and stay_there:
+    sum_on_devices = platforms.current().checksums_on_device or jax.process_count() > 1
+    if arrays and on_devices and sum_on_devices:
         replicated = NamedSharding(arrays[0].sharding.mesh, PartitionSpec())
         sums = jax.device_get(jax.jit(_sums, out_shardings=replicated)(arrays))
     else:
@@ -38,7 +38,7 @@ def signed(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_intact(metadata: dict[str, Any]) -> bool:
-    """Whether `signed` gave this metadata, or it is from before there were checksums."""
+    """Whether the metadata matches its own checksum. Older metadata has none, and passes."""
     unsigned = {key: value for key, value in metadata.items() if key != "checksum"}
     return not metadata.keys() & {"checksum", "checksums"} or signed(unsigned) == metadata
 

@@ -49,7 +49,7 @@ with `ema=False`.
 
 
 def write(folder: epath.Path, ema: StoredModel, raw: StoredModel) -> None:
-    """Never overwrites other files. The description is written last, and marks a whole export."""
+    """Never overwrites other files. The description comes last, and marks a complete export."""
     files = _files(ema, raw)
 
     def is_ours(path: epath.Path) -> bool:
@@ -63,13 +63,10 @@ def write(folder: epath.Path, ema: StoredModel, raw: StoredModel) -> None:
 
 
 def needed_files(folder: epath.Path, *, ema: bool) -> list[str]:
-    """What `read` opens besides the description, which must be in the folder."""
+    """The other files that `read` opens. The description must be in the folder already."""
     saved = json.loads((folder / DESCRIPTION).read_bytes())
-    optional = {
-        _TOKENIZER: "tokenizer" in saved["codec"],
-        _SEEN: _SEEN in saved.get("checksums", {}),
-    }
-    return [_SCHEDULE, _weights_file(ema), *filter(optional.get, optional)]
+    has = {_TOKENIZER: "tokenizer" in saved["codec"], _SEEN: _SEEN in saved.get("checksums", {})}
+    return [_SCHEDULE, _weights_file(ema), *filter(has.get, has)]
 
 
 def read(folder: epath.Path, *, ema: bool) -> StoredModel:
@@ -87,6 +84,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
             saved["codec"]["tokenizer"] = content(_TOKENIZER).decode()
         table = json.loads(content(_SCHEDULE))["learned_alpha"]
         arrays = safetensors.numpy.load(content(_weights_file(ema)))
+        has_hashes = _SEEN in (checksums or {})
         stored = StoredModel(
             spec=ModelSpec.from_dict(saved),
             params=parsing.unflatten(arrays),
@@ -94,11 +92,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
             weights="ema" if ema else "raw",
             step=saved["step"],
             settings=parsing.flatten(saved["sample"], "sample."),
-            provenance=(
-                Provenance.from_bytes(content(_SEEN))
-                if _SEEN in (checksums or {})
-                else Provenance()
-            ),
+            provenance=Provenance.from_bytes(content(_SEEN)) if has_hashes else Provenance(),
         )
     except UserError:
         raise
@@ -106,7 +100,7 @@ def read(folder: epath.Path, *, ema: bool) -> StoredModel:
         if paths.is_remote(folder) and isinstance(error, OSError):
             raise
         raise _damaged(folder, repr(error)) from error
-    if not intact:  # Checked last, since a setting that does not fit says more.
+    if not intact:  # Checked last, since the error for a mismatched setting is more useful.
         raise _damaged(folder, f"{DESCRIPTION} does not match its checksum")
     return stored
 

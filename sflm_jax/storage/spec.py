@@ -1,4 +1,4 @@
-"""A model as it is stored: what it is, and its arrays."""
+"""A stored model: its architecture, its codec and its arrays."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ from sflm_jax.tasks import Codec
 from sflm_jax.tasks.provenance import Provenance
 
 FORMAT_VERSION = 1
-"""Of checkpoints and exports. Raise it, and migrate in `from_dict`, when a part changes meaning."""
+"""Raise it, and migrate in `from_dict`, when a part of a checkpoint or export changes meaning."""
 
 GROUPS = ("method", "model", "schedule")
-"""The groups of settings that a model takes with it."""
+"""The groups of settings that are stored with a model."""
 
 
 class Architecture:
@@ -43,7 +43,7 @@ class Architecture:
 
 
 class ModelSpec(Architecture):
-    """All that is needed to use a set of weights."""
+    """An architecture and a codec: all that is needed to use a set of weights."""
 
     def __init__(self, values: Mapping[str, Any], codec: Codec) -> None:
         super().__init__(values)
@@ -100,7 +100,7 @@ def check_version(version: int) -> None:
 
 
 def same_tokens(one: Codec, other: Codec) -> bool:
-    """Whether each id stands for the same thing under both."""
+    """Whether both codecs give each id the same token."""
     spellings = (
         codec.decode(np.arange(codec.vocabulary.size), special=True) for codec in (one, other)
     )
@@ -120,10 +120,10 @@ def check_tokens(model: Codec, given: Codec, name: str) -> None:
 class StoredModel:
     spec: ModelSpec
     params: Params
-    schedule_table: schedules.Table | None  # Of the adaptive schedule, if the model has one.
+    schedule_table: schedules.Table | None  # The adaptive schedule's, if the model has one.
     weights: Literal["ema", "raw"]
     step: int
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of its run, by dotted key.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # The run's, by dotted key.
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
     def __post_init__(self) -> None:

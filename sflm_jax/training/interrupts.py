@@ -81,7 +81,7 @@ class StopRequest(contextlib.ExitStack):
         return self
 
     @contextlib.contextmanager
-    def at_once(self, saved_step: int) -> Iterator[None]:
+    def stopping_at_once(self, saved_step: int) -> Iterator[None]:
         """Inside this block a signal stops the work at once, since `saved_step` is saved."""
         self._saved_step = saved_step
         try:

@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard."""
+"""Writes a run's metrics to metrics.jsonl, TensorBoard and Weights & Biases."""
 
 import contextlib
 import dataclasses
@@ -6,14 +6,15 @@ import json
 import os
 import tempfile
 import time
-from typing import Any, Self
+import uuid
+from typing import Any
 
 from etils import epath
 
 from sflm_jax.errors import UserError
 from sflm_jax.runtime import paths
 from sflm_jax.runtime.retries import retrying
-from sflm_jax.training.workdir import METRICS, take_over
+from sflm_jax.training.workdir import METRICS
 
 _FLUSH_SECONDS = 30
 
@@ -50,28 +51,33 @@ def read_metrics(workdir: epath.Path) -> list[dict[str, Any]]:
         raise UserError(f"{path} is damaged ({error}). Mend it, or move it away.") from error
 
 
-class Logs:
+class Logs(contextlib.ExitStack):
     """Opens the logs as they were at `step`: later lines belong to work that will be redone."""
 
-    def __init__(self, workdir: epath.Path, step: int, tracked: Any = None) -> None:
+    def __init__(self, workdir: epath.Path, step: int, wandb_run: Any = None) -> None:
         from tensorboardX import SummaryWriter  # Slow to import.
 
-        self._path, self._check_owner = workdir / METRICS, take_over(workdir)
+        super().__init__()
+        self._workdir, self._path, self._job = workdir, workdir / METRICS, uuid.uuid4().hex
+        events, self._staged = os.fspath(workdir / "tensorboard"), None
+        if paths.is_remote(workdir):
+            (workdir / ".owner").write_text(
+                self._job
+            )  # A bucket has no locks: the newest job wins.
+            # tensorboardX uploads from a thread that dies at an error, and then `write` would hang.
+            events = self._staged = self.enter_context(tempfile.TemporaryDirectory())
         old = read_metrics(workdir)
-        if old and not step:  # Perhaps of a finished run whose checkpoints were cleared away.
+        if old and not step:  # The log may be that of a finished run without its checkpoints.
             kept = workdir / f"metrics-until-{old[-1]['step']}.jsonl"
             while kept.exists():
                 kept = kept.with_name(f"{kept.stem}-again.jsonl")
             paths.write_atomically(kept, self._path.read_bytes())
         self._lines = [json.dumps(metrics) + "\n" for metrics in old if metrics["step"] <= step]
         paths.write_atomically(self._path, "".join(self._lines))
-        self._flushed, self._tracked = time.monotonic(), tracked  # A W&B run, or None.
-        events = os.fspath(workdir / "tensorboard")
-        self._cleanup, self._staged = contextlib.ExitStack(), None
-        if paths.is_remote(workdir):
-            # tensorboardX uploads from a thread that dies at a fault, and then `write` would hang.
-            events = self._staged = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        self._flushed, self._wandb_run = time.monotonic(), wandb_run
         self._board = SummaryWriter(events, purge_step=(self.last_step or 0) + 1)
+        self.callback(self.flush)
+        self.callback(self._board.close)
 
     @property
     def last_step(self) -> int | None:
@@ -82,9 +88,9 @@ class Logs:
         numbers = {name: x for name, x in metrics.items() if isinstance(x, int | float)}
         for name, value in numbers.items():
             self._board.add_scalar(name, value, step)
-        if self._tracked is not None:
-            self._tracked.log({"step": step, **numbers})
-        if not paths.is_remote(self._path):
+        if self._wandb_run is not None:
+            self._wandb_run.log({"step": step, **numbers})
+        if not self._staged:
             with open(self._path, "a", encoding="utf-8") as file:
                 file.write(self._lines[-1])
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
@@ -95,16 +101,11 @@ class Logs:
         self._board.flush()
         self._flushed = time.monotonic()
         if self._staged:  # An object in a bucket can only be replaced, and not often.
-            retrying(f"reach {self._path.parent}", self._check_owner)
+            if (
+                retrying(f"reach {self._workdir}", (self._workdir / ".owner").read_text)
+                != self._job
+            ):
+                raise UserError(f"Another job has taken over {self._workdir}, so this one stops.")
             paths.write_atomically(self._path, "".join(self._lines))
-            for events in epath.Path(self._staged).iterdir():
-                copy = self._path.parent / "tensorboard" / events.name
-                paths.write_atomically(copy, events.read_bytes())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._cleanup:
-            self._board.close()
-            self.flush()
+            for file in epath.Path(self._staged).iterdir():
+                paths.write_atomically(self._workdir / "tensorboard" / file.name, file.read_bytes())

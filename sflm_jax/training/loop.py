@@ -24,15 +24,15 @@ from sflm_jax.tasks.figures import summary
 from sflm_jax.tasks.prepared import PreparedData
 from sflm_jax.tasks.provenance import Provenance, held_out
 from sflm_jax.training import tracker
-from sflm_jax.training import workdir as folder
 from sflm_jax.training.interrupts import StopRequest
 from sflm_jax.training.logs import Logs, Window
 from sflm_jax.training.optimizer import Rewarm, learning_rate, updates_made
 from sflm_jax.training.plan import candidates, compile_step
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.step import StepMetrics, TrainState
+from sflm_jax.training.workdir import save_settings
 
-MAX_SKIPPED = 20  # Non-finite steps in a row before a run gives up.
+_MAX_SKIPPED = 20  # Non-finite steps in a row before a run gives up.
 _WARM_UP, _PROFILED = 3, 5  # Steps before a profile, and in it.
 _PARTS = ("params", "ema", "optimizer", "schedule", "teacher")
 
@@ -51,7 +51,7 @@ class Run:
         teacher: ModelSpec | None = None,
         rewarm: Rewarm | None = None,
     ) -> None:
-        """`earlier` says what its first weights and its teacher were trained on."""
+        """`earlier` says which data the initial weights and the teacher were trained on."""
         self.settings, self.workdir, self.data, self._rewarm = settings, workdir, prepared, rewarm
         task, codec = settings.task, prepared.codec
         self.spec, self.provenance = settings.spec(codec), earlier.after(task, prepared)
@@ -66,22 +66,22 @@ class Run:
             self.plan, self._step = compile_step(*planning)
         else:
             self.plan = next(candidates(*planning))
-        self.metrics: dict[str, Any] | None = None  # Of the latest evaluation by this job.
+        self.metrics: dict[str, Any] | None = None  # From this job's latest evaluation.
         self.done, self._window, self._skipped_in_a_row = done, Window(), 0
-        self._logs: Logs | None = None  # Only the leading host has them.
-        self._unlogged = False  # Whether the window holds the steps of a line not yet written.
+        self._logs: Logs | None = None  # Only the leading host writes logs.
+        self._line_is_due = False  # Whether the restored checkpoint came just before a log line.
+        self._tokens_per_step = settings.train.batch_size * codec.length
 
     def start(self, source: StoredModel | None, teacher: StoredModel | None) -> None:
-        """From fresh weights, or from those of `source`."""
+        """Initialises the state with fresh weights, or with those of `source`."""
         frozen = None
         if teacher:
             arrays = {"params": teacher.params, "schedule_table": teacher.schedule_table}
             frozen = {name: x for name, x in arrays.items() if x is not None}
         self.state = self.plan.initial_state(self.settings.seed, source and source.params, frozen)
         if source and source.schedule_table is not None and self.state.schedule is not None:
-            self._set_schedule(
-                dataclasses.replace(self.state.schedule, table=source.schedule_table)
-            )
+            table = source.schedule_table
+            self._set_schedule(dataclasses.replace(self.state.schedule, table=table))
 
     def resume(self, checkpoint: epath.Path, metadata: dict[str, Any]) -> None:
         like = self.plan.abstract_state()
@@ -89,12 +89,12 @@ class Run:
             name: checkpoints.read_item(checkpoint, metadata, name, part)
             for name, part in _parts(like).items()
         }
-        self._window, self._unlogged = Window(**metadata["window"]), metadata["ends_window"]
+        self._window, self._line_is_due = Window(**metadata["window"]), metadata["ends_window"]
         step = sharding.put_weights(np.asarray(self.done, np.int32), self.plan.mesh)
         self.state = dataclasses.replace(like, step=step, **parts)
 
     def model(self) -> LanguageModel:
-        """Shares its weights with the state, so it lasts only until the next step."""
+        """The model shares its weights with the state, so it is valid only until the next step."""
         ema = self.settings.sample.ema
         stored = StoredModel(
             spec=self.spec,
@@ -110,34 +110,30 @@ class Run:
     def train(self, save_result: Callable[..., object], *, profile: bool = False) -> None:
         """The leading host calls save_result(result, scored, model) after each evaluation."""
         self._save_result = save_result
-        train, leader = self.settings.train, devices.is_leader()
+        train = self.settings.train
         if profile and self.done == train.steps:
             raise UserError("The run is finished, so it has no step to profile. Raise train.steps.")
         with contextlib.ExitStack() as stack:
-            if leader:
-                folder.save_settings(self.workdir, self.settings, finished=self.done == train.steps)
-                tracked = None
-                if train.wandb_project:
-                    metadata = (train.wandb_project, self.workdir, self.settings.to_dict())
-                    tracked = stack.enter_context(
-                        tracker.open_run(*metadata, resumed=self.done > 0)
+            enter = stack.enter_context
+            if devices.is_leader():
+                save_settings(self.workdir, self.settings, finished=self.done == train.steps)
+                wandb_run = None
+                if project := train.wandb_project:
+                    values, resumed = self.settings.to_dict(), self.done > 0
+                    wandb_run = enter(
+                        tracker.open_run(project, self.workdir, values, resumed=resumed)
                     )
-                self._logs = stack.enter_context(Logs(self.workdir, self.done, tracked))
+                self._logs = enter(Logs(self.workdir, self.done, wandb_run))
             hosts.wait_for_hosts()
-            self._stop = stack.enter_context(StopRequest())
-            self._checkpoints = stack.enter_context(
+            self._stop = enter(StopRequest())
+            self._checkpoints = enter(
                 checkpoints.Checkpoints(self.workdir, train.keep_checkpoints, self.provenance)
             )
-            self._bar = stack.enter_context(
-                tqdm(total=train.steps, initial=self.done, unit="step", **_bar_options(leader))
-            )
-            # A job may have died between a checkpoint and the log line of the same step.
-            self._unlogged |= self.done == train.steps
-            if self._unlogged and sharding.from_leader(
-                self._logs and self._logs.last_step != self.done
-            ):
-                self._report()
-            elif self._unlogged:
+            self._bar = enter(_progress_bar(self.done, train.steps))
+            if self._line_is_due or self.done == train.steps:
+                # A job may have died between a checkpoint and the log line of the same step.
+                if sharding.from_leader(self._logs and self._logs.last_step != self.done):
+                    self._report()
                 self._window = Window()
             if profile:
                 self._steps(until=min(self.done + _WARM_UP, train.steps - 1))
@@ -148,19 +144,15 @@ class Run:
     def _steps(self, until: int) -> None:
         train, mesh, seed = self.settings.train, self.plan.mesh, np.uint32(self.settings.seed)
         rows = sharding.own_rows(mesh, train.batch_size)
-        start = self.done * train.batch_size
+        size, start = train.batch_size, self.done * train.batch_size
         batches = train_batches(
-            self.data.train,
-            batch_size=train.batch_size,
-            seed=self.settings.seed,
-            start=start,
-            rows=rows,
+            self.data.train, batch_size=size, seed=self.settings.seed, start=start, rows=rows
         )
         pending: StepMetrics | None = None
         self._clock = time.perf_counter()
         while self.done < until:
             local = (*next(batches), np.full(len(rows), self._stop.signal is not None))
-            batch = sharding.put_own_rows(local, mesh, train.batch_size)
+            batch = sharding.put_own_rows(local, mesh, size)
             self.state, latest = self._step(self.state, seed, *batch)
             # Metrics are read a step late, so that the device never waits for the host.
             stopping = pending is not None and self._count_step(pending)
@@ -196,7 +188,7 @@ class Run:
         else:
             window.skipped += 1
             self._skipped_in_a_row += 1
-        if self._skipped_in_a_row == min(MAX_SKIPPED, self.settings.train.steps):
+        if self._skipped_in_a_row == min(_MAX_SKIPPED, self.settings.train.steps):
             raise UserError(
                 f"The {'gradient' if np.isfinite(loss) else 'loss'} was not finite at "
                 f"every step from {self.done - self._skipped_in_a_row + 1} to {self.done}. None of "
@@ -235,7 +227,7 @@ class Run:
         if self._evaluates():
             # Several hosts can stop only together, which is between steps.
             alone = jax.process_count() == 1
-            with self._stop.at_once(self.done) if alone else contextlib.nullcontext():
+            with self._stop.stopping_at_once(self.done) if alone else contextlib.nullcontext():
                 result = self.evaluator(lm := self.model())
             metrics |= self.keep(result, lm)
             if self._logs and self.done < self.settings.train.steps:
@@ -256,22 +248,13 @@ class Run:
         placed = sharding.put_weights(schedule, self.plan.mesh)
         self.state = dataclasses.replace(self.state, schedule=placed)
 
-    @property
-    def _tokens_per_step(self) -> int:
-        return self.settings.train.batch_size * self.spec.codec.length
-
 
 def _parts(state: TrainState) -> dict[str, Any]:
     return {name: part for name in _PARTS if (part := getattr(state, name)) is not None}
 
 
-def _bar_options(leader: bool) -> dict[str, Any]:
-    # In a log file every redraw stays, so there they are rare.
-    live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    interval = 0.2 if live else 30
-    return {
-        "disable": not leader,
-        "mininterval": interval,
-        "maxinterval": 2 * interval,
-        "miniters": 1,
-    }
+def _progress_bar(done: int, total: int) -> tqdm:
+    # A log file keeps every redraw, so there the bar is redrawn rarely.
+    seconds = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30
+    timing: dict[str, Any] = {"mininterval": seconds, "maxinterval": 2 * seconds, "miniters": 1}
+    return tqdm(total=total, initial=done, unit="step", disable=not devices.is_leader(), **timing)

@@ -1,11 +1,10 @@
-"""A run's folder: who may write in it, and whether a command continues the run that it holds."""
+"""Locks a run's folder, and checks that a command continues the run that the folder holds."""
 
 import contextlib
 import json
 import logging
 import math
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import filelock
@@ -23,8 +22,8 @@ SETTINGS = "run.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
 
-# These may change when a run is resumed. The data is compared by its content instead.
-_ADJUSTABLE = (
+# A resumed run may change these settings. Its data is compared by content instead.
+_ADJUSTABLE = {
     "data.",
     "eval.",
     "mesh.",
@@ -40,7 +39,7 @@ _ADJUSTABLE = (
     "train.teacher=None",
     "train.report",
     "train.wandb_project",
-)
+}
 
 
 @contextlib.contextmanager
@@ -67,22 +66,8 @@ def claim(workdir: epath.Path) -> Iterator[None]:
         yield
 
 
-def take_over(workdir: epath.Path) -> Callable[[], None]:
-    """A check to call before each write. A bucket has no locks, so there the newest job wins."""
-    if not paths.is_remote(workdir):
-        return lambda: None
-    owner, token = workdir / ".owner", uuid.uuid4().hex
-    owner.write_text(token)
-
-    def check() -> None:
-        if owner.read_text() != token:
-            raise UserError(f"Another job has taken over {workdir}, so this one stops.")
-
-    return check
-
-
 def saved_settings(workdir: epath.Path) -> dict[str, Any] | None:
-    """Those of the last command that trained here."""
+    """The settings of the last command that trained in the folder."""
     if not (workdir / SETTINGS).exists():
         return None
     try:
@@ -100,9 +85,11 @@ def save_settings(workdir: epath.Path, settings: Settings, *, finished: bool) ->
     paths.write_atomically(workdir / SETTINGS, json.dumps({"settings": values}, indent=2))
 
 
-def check_settings(workdir: epath.Path, metadata: dict[str, Any], settings: Settings) -> None:
-    """Refuses settings that would turn the checkpoint's run into a different one."""
-    _refuse_changes(workdir, metadata["settings"], settings, _ADJUSTABLE)
+def check_settings(
+    workdir: epath.Path, metadata: dict[str, Any], settings: Settings, unused: Iterable[str]
+) -> None:
+    """Refuses settings that would change the checkpoint's run. `unused` keys have no effect."""
+    _refuse_changes(workdir, metadata["settings"], settings, _ADJUSTABLE, unused)
     if settings.train.steps < metadata["step"]:
         raise UserError(
             f"The run in {workdir} is at step {metadata['step']}, past "
@@ -110,21 +97,19 @@ def check_settings(workdir: epath.Path, metadata: dict[str, Any], settings: Sett
         )
 
 
-def check_restart(workdir: epath.Path, settings: Settings) -> None:
+def check_restart(workdir: epath.Path, settings: Settings, unused: Iterable[str]) -> None:
     """Without a checkpoint only the same run may start again, since its logs would be replaced."""
     log, saved = workdir / METRICS, saved_settings(workdir)
     if saved and log.exists() and log.stat().length:
-        free = tuple(key for key in _ADJUSTABLE if key != "data.")
-        _refuse_changes(workdir, saved, settings, free)
+        _refuse_changes(workdir, saved, settings, _ADJUSTABLE - {"data."}, unused)
 
 
 def keeping_as_many(workdir: epath.Path, settings: Settings) -> Settings:
-    """So that a flag forgotten on resuming does not delete checkpoints that were to be kept."""
+    """Keeps as many checkpoints as the run did before, so that a forgotten flag deletes none."""
     saved = saved_settings(workdir) or settings.to_dict()
     counts = (saved["train"]["keep_checkpoints"], settings.train.keep_checkpoints)
-    return Settings(
-        settings.values | {"train.keep_checkpoints": max(counts, key=lambda n: n or math.inf)}
-    )
+    most = max(counts, key=lambda count: count or math.inf)
+    return Settings(settings.values | {"train.keep_checkpoints": most})
 
 
 def resumed_data(workdir: epath.Path, metadata: dict[str, Any], settings: Settings) -> PreparedData:
@@ -140,9 +125,8 @@ def resumed_data(workdir: epath.Path, metadata: dict[str, Any], settings: Settin
             reason += " (or this release reads them in another way: see CHANGELOG.md)"
         raise _another_run(workdir, f"other data: {reason}")
     except UserError:
-        own = None
-        if _same_data_settings(Settings(metadata["settings"] | {"sample": {}}), settings):
-            own = settings.task.find_prepared(codec, metadata["data"])
+        same = _same_data_settings(_without_sampler(metadata["settings"]), settings)
+        own = settings.task.find_prepared(codec, metadata["data"]) if same else None
         if own is None or not own.by_older_reader:
             raise
     logging.getLogger(__name__).warning(
@@ -155,26 +139,29 @@ def resumed_data(workdir: epath.Path, metadata: dict[str, Any], settings: Settin
 
 
 def _same_data_settings(saved: Settings, settings: Settings) -> bool:
-    """Apart from the cache's folder and the spelling of the path."""
+    """Ignores the cache's folder and the spelling of the path."""
     places = {paths.resolve(x.task.files or "") for x in (saved, settings)}
-    keys = {key for key in saved.values if key.startswith("data.")} - {
-        "data.path",
-        "data.cache_dir",
-    }
-    return len(places) == 1 and all(saved.values[key] == settings.values.get(key) for key in keys)
+    keys = saved.values.keys() - {"data.path", "data.cache_dir"}
+    same = (saved.values[k] == settings.values.get(k) for k in keys if k.startswith("data."))
+    return len(places) == 1 and all(same)
 
 
 def _refuse_changes(
-    workdir: epath.Path, saved: dict[str, Any], settings: Settings, allowed: tuple[str, ...]
+    workdir: epath.Path, saved: dict, settings: Settings, free: set[str], unused: Iterable[str]
 ) -> None:
+    allowed = (*free, *(f"{key}=" for key in unused))
     if changes := [c for c in _changes(saved, settings) if not c.startswith(allowed)]:
         raise _another_run(workdir, ", ".join(changes))
 
 
 def _changes(saved: dict[str, Any], settings: Settings) -> list[str]:
-    # The saved sampler is left out: it may be one that is no longer registered.
-    before, now = Settings(saved | {"sample": {}}).values, settings.values
+    before, now = _without_sampler(saved).values, settings.values
     return [f"{k}={now[k]!r} (was {before[k]!r})" for k in now if before.get(k, now[k]) != now[k]]
+
+
+def _without_sampler(saved: dict[str, Any]) -> Settings:
+    """A saved sampler may no longer be registered."""
+    return Settings(saved | {"sample": {}})
 
 
 def _another_run(workdir: epath.Path, difference: str) -> UserError:
