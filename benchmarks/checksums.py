@@ -10,11 +10,12 @@ import numpy as np
 import xxhash
 from etils import epath
 
-from sflm_jax import data, storage
+from sflm_jax import storage
 from sflm_jax.commands import config
 from sflm_jax.inputs.shards import Shard, cached, crc32
 from sflm_jax.storage import checkpoints, exports
 from sflm_jax.storage.checksums import checksum
+from sflm_jax.tasks.provenance import Provenance
 
 
 def report(label: str, check: Callable[[], object], load: Callable[[], object]) -> None:
@@ -23,11 +24,11 @@ def report(label: str, check: Callable[[], object], load: Callable[[], object]) 
 
 
 def main(folder: epath.Path) -> None:
-    settings, rng = config.resolve(config.read_config("owt")), np.random.default_rng(0)
-    spec = settings.spec(data.make_codec(settings.data))
+    settings, rng = config.resolve(config.read_config("owt").all), np.random.default_rng(0)
+    spec = settings.spec(settings.task.codec())
     params = jax.tree.map(lambda x: rng.random(x.shape, np.float32), spec.network.param_shapes())
     items = {"ema": params, "schedule": spec.method.adaptive_schedule(spec.network, 512)}
-    with checkpoints.Checkpoints(folder, None, data.Provenance()) as saver:
+    with checkpoints.Checkpoints(folder, None, Provenance()) as saver:
         saver.save(1, items, {"step": 1, "spec": spec.to_dict(), "settings": settings.to_dict()})
     report("checkpoint", lambda: checksum(params), lambda: storage.read_model(folder))
 

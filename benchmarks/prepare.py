@@ -26,7 +26,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sflm_jax import data
+from sflm_jax import data, tasks
+from sflm_jax.inputs.sources import read_records
 from sflm_jax.inputs.tokenizer import load_tokenizer
 from sflm_jax.inputs.tokenizer_versions import Encoder
 
@@ -49,7 +50,7 @@ def speed(megabytes: float, cost: Cost) -> str:
     return f"{megabytes / cost.seconds:.0f} MB/s, {cpu_seconds:.2f} CPU s per 100 MB"
 
 
-def measure(settings: data.DataSettings) -> tuple[Cost, float, float]:
+def measure(settings: tasks.Task) -> tuple[Cost, float, float]:
     """The cost of preparing, peak megabytes, and milliseconds for a batch of 64."""
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(1) as pool:
         settings = dataclasses.replace(settings, cache_dir=cache)
@@ -57,7 +58,7 @@ def measure(settings: data.DataSettings) -> tuple[Cost, float, float]:
         while wait([job], timeout=0.02).not_done:
             peak = max(peak, psutil.Process().memory_info().rss)
         total, prepared = job.result()
-        loading = timed(lambda: data.make_codec(settings))[0]  # Loading the tokenizer is no work.
+        loading = timed(settings.codec)[0]  # Loading the tokenizer is no work.
         batches = data.train_batches(prepared, batch_size=64, seed=0, start=0)
         next(batches)
         return (
@@ -67,7 +68,7 @@ def measure(settings: data.DataSettings) -> tuple[Cost, float, float]:
         )
 
 
-def report(label: str, settings: data.DataSettings, megabytes: float | None = None) -> None:
+def report(label: str, settings: tasks.Task, megabytes: float | None = None) -> None:
     # A process of its own, so that its memory is that of preparing alone.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         cost, peak, batch = pool.submit(measure, settings).result()
@@ -93,12 +94,12 @@ def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
         columns, length = ["text"], 1024
         rows: list[tuple[str, ...]] = [
             (text[i : i + DOCUMENT_CHARACTERS],)
-            for (text,) in data.read_records(path, columns)
+            for (text,) in read_records(path, columns)
             for i in range(0, len(text), DOCUMENT_CHARACTERS)
         ]
     else:
         columns, length = ["question", "answer"], 512
-        rows = list(data.read_records(path, columns))
+        rows = list(read_records(path, columns))
     texts = [text for row in rows for text in row]
     once = sum(map(len, texts)) / 1e6
     for size in sizes:
@@ -122,9 +123,9 @@ def corpus(task: Any, path: str, tokenizer: str, sizes: list[int]) -> None:
 
 
 def sudoku() -> None:
-    small = data.SudokuSettings(size=6, clues=18, train_puzzles=38_000, in_place=True)
-    for label, chosen in [("50,000 9x9", data.SudokuSettings()), ("40,000 6x6", small)]:
-        report(label, data.DataSettings(task="sudoku", sudoku=chosen))
+    small = tasks.Sudoku(size=6, clues=18, train_puzzles=38_000, in_place=True)
+    for label, chosen in [("50,000 9x9", tasks.Sudoku()), ("40,000 6x6", small)]:
+        report(label, chosen)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@
     python benchmarks/scorers.py prose train.jsonl test.jsonl
     python benchmarks/scorers.py judge distilbert/distilgpt2 --oracle ORACLE/bin/python
 
-ORACLE is a second environment with torch and transformers, which needs an older `tokenizers`
-than this package does; so each command imports only what it uses. On distilgpt2, `judge` prints
-the values pinned in tests/evaluation/test_perplexity.py.
+ORACLE is a second environment with torch and transformers. It need not have this package,
+so each command imports only what it uses. On distilgpt2, `judge` prints
+the values pinned in tests/tasks/test_perplexity.py.
 """
 
 import argparse

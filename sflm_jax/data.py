@@ -6,6 +6,7 @@ from typing import Any
 from sflm_jax.inputs import batches
 from sflm_jax.inputs.splits import Batch
 from sflm_jax.options import parsing
+from sflm_jax.options.parts import refuse_unused
 from sflm_jax.tasks import TASKS, Task, task_from
 from sflm_jax.tasks.prepared import PreparedData
 from sflm_jax.tasks.sudoku.puzzles import parse_puzzle, read_puzzles
@@ -16,7 +17,8 @@ __all__ = ["DataSettings", "parse_puzzle", "prepare", "read_puzzles", "train_bat
 def DataSettings(**keys: Any) -> Task:
     """A task, from the keys under `data`: DataSettings(task="pairs", path="sums.csv")."""
     values = parsing.flatten(keys, "data.")
-    parsing.check_keys(values, [TASKS.key, *TASKS.option_keys(TASKS.name_in(values)).values()])
+    parsing.check_keys(values, TASKS.defaults())
+    refuse_unused(values, TASKS.unused(values, TASKS.name_in(values)))
     return task_from(values)
 
 

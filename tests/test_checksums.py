@@ -59,7 +59,9 @@ def test_a_flipped_bit_is_refused_unless_nothing_reads_it(saved, tmp_path, model
         except UserError as error:
             by_checksum += "checksum" in str(error)
         else:
-            assert_trees_close((found.params, found.learned), (whole.params, whole.learned), 0)
+            assert_trees_close(
+                (found.params, found.schedule_table), (whole.params, whole.schedule_table), 0
+            )
             assert (found.spec.to_dict(), found.settings) == (whole.spec.to_dict(), whole.settings)
             assert found.provenance.to_bytes() == whole.provenance.to_bytes()
         path.write_bytes(original)

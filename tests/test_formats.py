@@ -14,6 +14,7 @@ from support import ROOT, logged
 
 import sflm_jax
 from sflm_jax import data, storage
+from sflm_jax.tasks.provenance import held_out
 
 FORMAT_1 = ROOT / "tests" / "formats" / "1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
@@ -25,14 +26,13 @@ def test_a_checkpoint_and_an_export_open_whole(kind, weights):
     lm = sflm_jax.load(FORMAT_1 / kind, ema=weights == "ema")
     logits = lm.logits(np.eye(8)[None, :2], [0.1])
     np.testing.assert_allclose(logits, EXPECTED[f"logits_{weights}"], atol=1e-5)
-    np.testing.assert_allclose(lm.learned[::100], EXPECTED["schedule"], atol=1e-7)
+    np.testing.assert_allclose(lm.net.schedule_table[::100], EXPECTED["schedule"], atol=1e-7)
 
 
 def test_a_run_resumes_on_its_prepared_shard(tmp_path, monkeypatch):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    monkeypatch.delattr(
-        "sflm_jax.tasks.sudoku.generator.generate"
-    )  # So only the shard can supply data.
+    # Only the shard can supply the data.
+    monkeypatch.delattr("sflm_jax.tasks.sudoku.generator.generate")
     more = {"train.steps": 8, "data.cache_dir": str(tmp_path / "data")}
     sflm_jax.train(workdir=tmp_path / "run", overrides=more)
     losses = [line["loss"] for line in logged(tmp_path / "run")]
@@ -52,4 +52,4 @@ def test_stored_checksums_and_hashes_still_match(tmp_path, kind):
     for name in ("passages.txt", "documents.jsonl", "lines.txt"):
         settings = data.DataSettings(path=tmp_path / name, length=16, validation_share=0.3)
         prepared = data.prepare(settings)
-        assert prepared.validation and not data.held_out(prepared, provenance).split
+        assert prepared.validation and not held_out(settings, prepared, provenance).split

@@ -9,20 +9,24 @@ import pytest
 from support import REFERENCE, reference
 
 import sflm_jax
-from sflm_jax import UserError, data, storage
-from sflm_jax.evaluation.validation import validation_loss
-from sflm_jax.samplers import scan as sampling
-from sflm_jax.tasks.samples import SampleOptions
+from sflm_jax import UserError, data, samplers, storage
+from sflm_jax.evaluation.validation import example_losses, mean_loss
+from sflm_jax.inputs.splits import Batch
+from sflm_jax.samplers import scan
 from sflm_jax.tokens import FREE
 
 FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]
 PROMPTS = [[11, 3, 4], [], [11] * 24, [11, 1, 2, 3, 4, 5, 6], []]
 
 
+def random_options(lm):
+    return {"steps": 4} | ({"velocity": "stochastic"} if lm.method.has_velocity else {})
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_sample_depends_on_its_seed_and_place_but_not_on_batching(name):
     lm, _ = reference(name)
-    options = {"steps": 4, "velocity": "stochastic"}
+    options = random_options(lm)
     tokens = lm.generate(PROMPTS, **options).tokens
     for row, prompt in zip(tokens, PROMPTS, strict=True):
         assert row[: len(prompt)].tolist() == prompt
@@ -36,7 +40,7 @@ def test_a_sample_depends_on_its_seed_and_place_but_not_on_batching(name):
 @pytest.mark.parametrize("name", [name for name in FILES if name != "ar"])
 def test_infilling_keeps_the_given_positions_and_reads_those_after_the_gap(name):
     lm, _ = reference(name)
-    options = {"steps": 4, "velocity": "stochastic"}
+    options = random_options(lm)
     one, other = (
         lm.generate([[11, *[None] * 8, *[end] * 15]] * 5, **options).tokens for end in (3, 8)
     )
@@ -56,9 +60,9 @@ def test_samples_that_stop_early_do_not_depend_on_batching_either():
 def test_new_seeds_temperatures_and_prompts_compile_nothing():
     lm, _ = reference("sflm_dit")
     lm.generate([[1]], steps=5, top_p=0.9, renoise=0.5, commit=0.9)
-    compiled = sampling.integrate._cache_size()
+    compiled = scan.integrate._cache_size()
     lm.generate([[2, None, 3]], steps=5, seed=9, temperature=2, top_p=0.5, renoise=1, commit=1)
-    assert sampling.integrate._cache_size() == compiled
+    assert scan.integrate._cache_size() == compiled
 
 
 def test_ar_stops_each_row_at_its_own_end_and_pads_it():
@@ -66,7 +70,9 @@ def test_ar_stops_each_row_at_its_own_end_and_pads_it():
     codec = stored.spec.codec
     free = sflm_jax.LanguageModel(stored).generate(PROMPTS).tokens
     codec.vocabulary = dataclasses.replace(codec.vocabulary, stop=3, pad=0)
-    lm = sflm_jax.LanguageModel(dataclasses.replace(stored, spec=dataclasses.replace(stored.spec)))
+    lm = sflm_jax.LanguageModel(
+        dataclasses.replace(stored, spec=storage.ModelSpec(stored.spec.values, codec))
+    )
     for row, prompt in zip(free, PROMPTS, strict=True):
         ends = [i for i in range(len(prompt), 24) if row[i] == 3]
         row[min(ends, default=24) + 1 :] = 0
@@ -83,14 +89,18 @@ class Rows:
         return len(self.tokens)
 
     def take(self, indices):
-        return data.Batch(self.tokens[indices], self.mask[indices])
+        return Batch(self.tokens[indices], self.mask[indices])
+
+
+def validation_loss(lm, rows, batch_size):
+    return mean_loss(example_losses(lm, rows, 0, batch_size), lm.method.perplexity_key)
 
 
 @pytest.mark.parametrize("name", ["ar", "mdlm"])
 def test_validation_counts_each_example_once_whatever_the_batch_size(name):
     lm, theirs = reference(name)
     rows = Rows(theirs["tokens"].astype(np.int32), theirs["loss_mask"] > 0)
-    whole, split = (validation_loss(lm, rows, examples=None, seed=0, batch_size=n) for n in (8, 3))
+    whole, split = (validation_loss(lm, rows, batch_size=n) for n in (8, 3))
     assert whole == pytest.approx(split, rel=1e-5)
     assert whole["validation_tokens"] == 4 * 15
     if name == "ar":
@@ -105,7 +115,7 @@ def test_a_model_that_knows_nothing_has_a_bound_near_the_vocabulary_size(name):
         dataclasses.replace(stored, params=jax.tree.map(np.zeros_like, stored.params))
     )
     tokens = np.random.default_rng(0).integers(12, size=(2000, 24), dtype=np.int32)
-    metrics = validation_loss(lm, Rows(tokens, tokens >= 0), examples=None, seed=0, batch_size=500)
+    metrics = validation_loss(lm, Rows(tokens, tokens >= 0), batch_size=500)
     assert metrics["perplexity_bound"] == pytest.approx(12, rel=0.06)
 
 
@@ -147,21 +157,21 @@ def test_no_prompts_give_no_samples():
 
 def test_withheld_whitespace_is_given_after_all_if_the_model_does_not_write_it(monkeypatch):
     lm = copy.copy(reference("ar")[0])
-    lm.codec = data.make_codec(data.DataSettings(tokenizer="openai-community/gpt2", length=6))
+    lm.codec = data.DataSettings(tokenizer="openai-community/gpt2", length=6).codec()
     one, two, newline, end = lm.codec.encode("One two\nend")
     bos, pad = lm.codec.tokenizer.boundary, lm.codec.tokenizer.pad
     follows = {bos: one, one: two, two: newline, newline: end, end: pad, pad: pad}
 
-    def recite(method, net, learned, template, *_):
+    def recite(sampler, method, net, template, *_):
         tokens = np.array(template)
         for row in tokens:
             for place in np.flatnonzero(row == FREE):
                 row[place] = follows[row[place - 1]]
-        frames = sampling.Frames(tokens[:, None], np.ones_like(tokens[:, None]))
+        frames = scan.Frames(tokens[:, None], np.ones_like(tokens[:, None]))
         found = (tokens, np.ones(len(tokens), int), frames, None)
-        return sampling.Integrated(*jax.device_put(found))
+        return scan.Integrated(*jax.device_put(found))
 
-    monkeypatch.setattr(sampling, "integrate", recite)
+    monkeypatch.setattr(samplers, "integrate", recite)
     out = lm.generate(["One", "One ", "One two\n", "One\n\n", "One two "], trajectory=True)
     assert out.text == [*["One two\nend"] * 3, "One\n\nend", "One two \nend"]
     assert out.passes.tolist() == [1, 1, 1, 2, 1]
@@ -172,4 +182,4 @@ def test_withheld_whitespace_is_given_after_all_if_the_model_does_not_write_it(m
 def test_a_bad_puzzle_is_named():
     lm, _ = reference("ar")
     with pytest.raises(UserError, match=r"^a.txt, line 5: "):
-        lm.templates(["123"], SampleOptions(), ["a.txt, line 5"])
+        lm.templates(["123"], lm.options(), ["a.txt, line 5"])

@@ -1,16 +1,21 @@
+"""Each task's metrics, on the answers of a scripted model."""
+
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from sflm_jax import data
+from sflm_jax import data, tasks
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
-from sflm_jax.tasks.pairs import word_problems as tasks
-from sflm_jax.tasks.samples import SampleOptions
+from sflm_jax.samplers import SampleOptions, Sampler
+from sflm_jax.tasks.figures import summary
+from sflm_jax.tasks.pairs import word_problems
+from sflm_jax.tasks.text.codec import TextCodec
 from sflm_jax.tasks.text.perplexity import Scores
 
-CODEC = data.make_codec(data.DataSettings(task="pairs", length=120))
+CODEC = data.DataSettings(task="pairs", length=120).codec()
 EOS, PAD = CODEC.tokenizer.boundary, CODEC.tokenizer.pad
 DEF = "def simple_math_problem():\n    "
 
@@ -19,22 +24,24 @@ def ids(codec, pieces):
     return [t for piece in pieces for t in (codec.encode(piece) if type(piece) is str else [piece])]
 
 
-def scripted(codec, answers):
-    """A model that continues each prompt with the given pieces of text and ids, then pads."""
+def scripted(codec, answers, problems=()):
+    """Evaluates a model that continues each prompt with the given text and ids, then pads."""
 
-    def generate(prompts, **_):
+    def fill(prompts, options):
         rows = [
             [*prompt, *ids(codec, pieces), *[codec.tokenizer.pad] * codec.length][: codec.length]
             for prompt, pieces in zip(prompts, answers, strict=True)
         ]
         return types.SimpleNamespace(tokens=np.array(rows), passes=np.ones(len(rows)))
 
-    return types.SimpleNamespace(codec=codec, generate=generate)
+    lm = types.SimpleNamespace(codec=codec, templates=lambda prompts, options: prompts)
+    options = SampleOptions(sampler=Sampler())
+    return tasks.Evaluation(lm=lm, options=options, fill=fill, held_out=None, problems=problems)
 
 
 def solve(*answers, questions=None, **options):
     problems = [(question, "12") for question in questions or ["6 + 6?"] * len(answers)]
-    return tasks.word_problems(scripted(CODEC, answers), problems, SampleOptions(), **options)
+    return tasks.Pairs(gsm8k="a.jsonl", **options).score(scripted(CODEC, answers, problems))
 
 
 def test_prose_ends_at_its_eos_and_a_program_runs_on():
@@ -55,7 +62,7 @@ def test_what_held_the_accuracy_down_is_counted_and_shown():
         [DEF, "return eggs", EOS],
     ]
     metrics = solve(*answers, questions=["?", "Why? " * 30, *"????"]).metrics
-    assert tasks.summary(metrics) == (
+    assert summary(metrics) == (
         "accuracy 16.7% (3.0% to 56.4%); questions too long for the model: 1; answers cut off by "
         "the model's length: 1; programs that the sandbox cannot run: 1; programs with an import "
         "or builtin that the paper's rules bar: 1"
@@ -66,7 +73,7 @@ def test_if_no_question_fits_the_error_says_why():
     with pytest.raises(UserError, match=r"too long.*takes 202 tokens.*only 120.*data\.length"):
         solve([], [], questions=["a" * 200, "a" * 300])
     with pytest.raises(UserError, match=r"only 4 .*sample\.length"):
-        tasks.word_problem_prompts(CODEC, [("abc", "1")], SampleOptions(length=4))
+        word_problems.prompts(CODEC, [("abc", "1")], SampleOptions(sampler=Sampler(), length=4))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +95,7 @@ def test_if_no_question_fits_the_error_says_why():
     ],
 )
 def test_the_summary_claims_no_more_than_was_measured(metrics, line):
-    assert tasks.summary(metrics) == line
+    assert summary(metrics) == line
 
 
 def judged_and_saved(tokenizer, pieces):
@@ -98,10 +105,11 @@ def judged_and_saved(tokenizer, pieces):
         seen.extend(texts)
         return Scores(nll=np.ones(1), targets=np.ones(1, int))
 
-    codec = data.TextCodec(tokenizer=tokenizer, length=1)
+    codec = TextCodec(tokenizer=tokenizer, length=1)
     codec.length = len(ids(codec, pieces))
     judge = types.SimpleNamespace(score=score)
-    result = tasks.free_text(scripted(codec, [pieces]), judge, 1, SampleOptions())
+    with mock.patch("sflm_jax.tasks.text.perplexity.Judge", return_value=judge):
+        result = tasks.Text(judge="gpt2", samples=1).score(scripted(codec, [pieces]))
     return seen[0], result.samples[0]["output"]
 
 

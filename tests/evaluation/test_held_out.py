@@ -10,10 +10,12 @@ from etils import epath
 from support import REFERENCE, ROOT, SHARED, TINY, flags, logged, needs_shared, prose, tiny
 
 import sflm_jax
-from sflm_jax import UserError, data, main, sweep
+from sflm_jax import UserError, data, main, sweep, tasks
 from sflm_jax.commands.jobs import Job
+from sflm_jax.commands.trained import Trained
 from sflm_jax.evaluation.evaluator import EvalSettings, Evaluator
-from sflm_jax.tasks.samples import SampleOptions
+from sflm_jax.samplers import SampleOptions, Sampler
+from sflm_jax.tasks.provenance import Provenance
 
 FORMAT_1 = ROOT / "tests" / "formats" / "1"
 CORPUS = prose(4000)
@@ -24,9 +26,17 @@ def results(folder):
     return [json.loads(path.read_text()) for path in files]
 
 
-def held_out(**arguments):
-    job = Job(**arguments)
-    return job.held_out(*job.open_model())
+def held_out(model=None, **arguments):
+    trained = Trained(Job(**arguments), model)
+    return trained.held_out(trained.open())
+
+
+def puzzles_of(prepared, split):
+    """Each puzzle of a split, with its solution."""
+    codec, batch = prepared.codec, split.take(range(len(split)))
+    return [
+        *zip(map(codec.prompt_text, batch.prompts), map(codec.decode, batch.tokens), strict=True)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -49,33 +59,35 @@ def here(trained, tmp_path, monkeypatch):
 
 @pytest.fixture
 def sudoku(tmp_path, monkeypatch):
-    """A run from before models held hashes, and the solutions that it was trained on."""
+    """A run from before models held hashes, and the data that it was trained on."""
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    return data.prepare(Job(workdir="run").settings().data)
+    return data.prepare(Job(workdir="run").settings().task)
 
 
 @pytest.mark.parametrize("route", ["old run", "export", "fine-tuned"])
 def test_only_unseen_puzzles_are_held_out_whatever_the_data_settings(sudoku, route):
-    known, model = {solution for _, solution in sudoku.train.pairs()}, "run"
+    known, model = {solution for _, solution in puzzles_of(sudoku, sudoku.train)}, "run"
     base = {"data.task": "sudoku", "data.sudoku.size": 4, "data.sudoku.train_puzzles": 20}
-    base |= {f"data.sudoku.{k}": getattr(sudoku.settings.sudoku, k) for k in ("clues", "in_place")}
+    task = Job(workdir="run").settings().task
+    base |= {f"data.sudoku.{k}": getattr(task, k) for k in ("clues", "in_place")}
     if route == "export":
         sflm_jax.export("run", model := "again")
     elif route == "fine-tuned":
         more = {"train.init_from": "run", "data.seed": 7, "train.steps": 1, "train.report": False}
         shutil.copytree("run", model := "tuned", ignore=shutil.ignore_patterns("check*", "metr*"))
         sflm_jax.train(workdir=model, overrides=more)
-        own = data.prepare(Job(workdir=model).settings().data)
-        known |= {solution for _, solution in own.train.pairs()}
+        own = data.prepare(Job(workdir=model).settings().task)
+        known |= {solution for _, solution in puzzles_of(own, own.train)}
     for change in [{}, {"data.seed": 43}, {"data.sudoku.clues": 9, "data.sudoku.train_puzzles": 2}]:
         overrides = base | {"data.sudoku.validation_puzzles": 150} | change
-        solutions = {s for _, s in held_out(model=model, overrides=overrides).split.pairs()}
+        split = held_out(model=model, overrides=overrides).split
+        solutions = {solution for _, solution in puzzles_of(sudoku, split)}
         assert len(solutions) == 150 and not solutions & known
 
 
 def test_training_puzzles_in_a_file_are_left_out_and_counted(sudoku, tmp_path, capsys):
-    seen, new = sudoku.train.pairs()[:3], sudoku.validation.pairs()
+    seen, new = puzzles_of(sudoku, sudoku.train)[:3], puzzles_of(sudoku, sudoku.validation)
     for name, pairs in {"mixed.txt": seen + new, "seen.txt": seen}.items():
         (tmp_path / name).write_text("\n".join(puzzle for puzzle, _ in pairs))
     metrics = sflm_jax.evaluate("run", {"eval.puzzles": "mixed.txt", "eval.validation": False})
@@ -98,14 +110,16 @@ def test_questions_that_were_trained_on_are_not_graded(tmp_path, tokenizer):
     for name, part in {"a.jsonl": rows[:50], "b.jsonl": rows}.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, part)))
     chosen = {"task": "pairs", "tokenizer": tokenizer, "validation_share": 0.2, "separator": " "}
-    prepared = data.prepare(data.DataSettings(path=tmp_path / "a.jsonl", **chosen))
-    provenance = data.Provenance.from_bytes(data.Provenance().after(prepared).to_bytes())
-    settings = EvalSettings(gsm8k=str(tmp_path / "b.jsonl"))
-    (scored,) = Evaluator(settings, SampleOptions(), prepared.codec, provenance, None).scored
+    task = data.DataSettings(path=tmp_path / "a.jsonl", **chosen)
+    prepared = task.prepare()
+    provenance = Provenance.from_bytes(Provenance().after(task, prepared).to_bytes())
+    graded = dataclasses.replace(task, gsm8k=str(tmp_path / "b.jsonl"))
+    options = SampleOptions(sampler=Sampler())
+    (scored,) = Evaluator(EvalSettings(), graded, options, prepared.codec, provenance, None).scored
     assert (scored.left_out, scored.examples) == (len(prepared.train), 60 - len(prepared.train))
 
-    reshuffled = data.prepare(data.DataSettings(path=tmp_path / "a.jsonl", seed=5, **chosen))
-    split = data.held_out(reshuffled, provenance).split
+    reshuffled = (task := dataclasses.replace(task, seed=5)).prepare()
+    split = tasks.provenance.held_out(task, reshuffled, provenance).split
     rows = [{*map(bytes, s.take(range(len(s))).tokens)} for s in (split, prepared.train)]
     assert len(split) < len(reshuffled.validation) and not rows[0] & rows[1]
 
@@ -199,9 +213,8 @@ def test_a_corpus_of_repeats_trains_and_prints_no_validation_figure(tmp_path, ca
 
 def test_symmetries_of_small_grids_are_not_called_held_out(sudoku):
     for augment in (False, True):
-        chosen = dataclasses.replace(sudoku.settings.sudoku, augment=augment)
-        prepared = data.prepare(dataclasses.replace(sudoku.settings, sudoku=chosen))
-        assert data.Provenance(complete=True).after(prepared).complete != augment
+        task = dataclasses.replace(Job(workdir="run").settings().task, augment=augment)
+        assert Provenance(complete=True).after(task, task.prepare()).complete != augment
 
 
 def test_a_model_of_unknown_data_stays_so_when_exported(tmp_path):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import scipy.stats
-from sflm_jax.evaluation.intervals import bootstrap, bootstrap_ratio, wilson
 
 from sflm_jax.errors import UserError
+from sflm_jax.tasks.intervals import bootstrap, bootstrap_ratio, wilson
 
 
 def test_the_interval_of_an_accuracy_has_the_binomial_quantiles():

@@ -82,7 +82,7 @@ def test_sleep_is_skipped_and_chance_repeats():
 def test_an_unguarded_script_with_jax_and_an_event_loop_running_can_use_it(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import asyncio, jax.numpy as jnp\n"
-        "from sflm_jax.evaluation import sandbox\n"
+        "from sflm_jax.tasks.pairs import sandbox\n"
         "print(jnp.ones(3).sum())\n"
         "async def cell(): print(sandbox.run(['6 * 7'], seconds=5)[0].value)\n"
         "asyncio.run(cell())\n"

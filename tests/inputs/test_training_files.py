@@ -1,5 +1,6 @@
 """What is trained on, and that none of it is held out."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -10,9 +11,11 @@ import numpy as np
 import pytest
 from support import SHARED, needs_shared, prose
 
-from sflm_jax import UserError, data
+from sflm_jax import UserError, data, tasks
 from sflm_jax.inputs import seen
 from sflm_jax.tasks import prepared as preparation
+from sflm_jax.tasks.provenance import Provenance, held_out
+from sflm_jax.tasks.text import task as text_task
 
 DOCUMENTS = [prose(200, seed) for seed in range(60)]
 LINES = [prose(45, seed) for seed in range(200)]
@@ -36,14 +39,16 @@ def text_of(split):
 
 @pytest.fixture
 def prepare(tmp_path):
-    """Writes the files into a folder, and prepares it or a path inside it."""
+    """Writes the files into a folder, and prepares it or a path inside it. Keeps the `task`."""
 
-    def make(files, path="", not_data=None, **options):
+    def make(files, path="", evaluated=None, **options):
         for name, content in files.items():
             (file := tmp_path / "corpus" / name).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content if isinstance(content, bytes) else content.encode())
         options = {"length": 34, "cache_dir": tmp_path / "cache"} | options
-        return data.prepare(data.DataSettings(path=tmp_path / "corpus" / path, **options), not_data)
+        task = data.DataSettings(path=tmp_path / "corpus" / path, **options)
+        make.task = dataclasses.replace(task, gsm8k=evaluated) if evaluated else task
+        return make.task.prepare()
 
     return make
 
@@ -85,8 +90,8 @@ def test_no_validation_text_occurs_in_training(prepare, monkeypatch, files, samp
     if sampled:  # As for a large corpus.
         monkeypatch.setattr(seen, "_MOST_PASSAGES", 2000)
         monkeypatch.setattr(seen, "_BLOCK", 500)
-        monkeypatch.setattr(preparation, "_HASHED_AFRESH", 0)
-        monkeypatch.setattr(preparation, "_FILTERED_AT_ONCE", 5000)
+        monkeypatch.setattr(preparation, "_MOST_UNCACHED", 0)
+        monkeypatch.setattr(text_task, "_FILTERED_AT_ONCE", 5000)
     found = prepare(files)
     train, validation = text_of(found.train), text_of(found.validation)
     assert len(found.validation) >= len(found.reserved) / 2 and len(found.train) > 100
@@ -104,16 +109,19 @@ def test_one_file_that_repeats_itself_many_times_has_no_validation_either(prepar
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2"])
-def test_lines_of_text_are_known_again_as_documents_and_as_prompts(prepare, tokenizer):
+def test_lines_of_text_are_known_again_as_documents_and_as_prompts(prepare, tokenizer, tmp_path):
     text = prepare({"a.txt": "\n".join(LINES)}, tokenizer=tokenizer)
-    provenance = data.Provenance(complete=True).after(text)
+    provenance = Provenance(complete=True).after(prepare.task, text)
     other = prepare({"b.jsonl": documents(LINES[150::-1])}, "b.jsonl", tokenizer=tokenizer)
-    assert provenance.complete and other.validation and not data.held_out(other, provenance).split
+    assert provenance.complete and other.validation
+    assert not held_out(prepare.task, other, provenance).split
     options = {"task": "pairs", "validation_share": 0.2, "tokenizer": tokenizer}
     tuned = prepare({"c.jsonl": pairs(range(300, 350))}, "c.jsonl", **options)
-    problems = [(LINES[0], "1"), (prose(45, 999), "1")]
-    assert provenance.has_problems(tuned.codec, problems).tolist() == [True, False]
-    assert not provenance.after(tuned).complete
+    problems = lines({"question": text, "answer": "1"} for text in (LINES[0], prose(45, 999)))
+    (path := tmp_path / "problems.jsonl").write_text(problems)
+    _, hashes = tasks.Pairs(gsm8k=str(path)).read_problems(tuned.codec)
+    assert seen.has_examples([*provenance.seen.values()], hashes).tolist() == [True, False]
+    assert not provenance.after(prepare.task, tuned).complete
 
 
 def test_a_header_on_every_document_is_no_leak(prepare):
@@ -161,7 +169,7 @@ def test_a_file_that_is_evaluated_is_not_trained_on(prepare, tmp_path):
     files["copy.jsonl"] = files["b.jsonl"]
     (link := tmp_path / "link.jsonl").symlink_to(tmp_path / "corpus" / "b.jsonl")
     options = {"task": "pairs", "validation_share": 0.2}
-    options["not_data"] = data.NotData(evaluated=[str(link)])
+    options["evaluated"] = str(link)
     assert prepare(files, **options).shard.progress["documents"] == 50
     with pytest.raises(UserError, match="holds only test data"):
         prepare({}, "b.jsonl", **options)
@@ -220,7 +228,7 @@ def test_damage_anywhere_in_a_shard_has_it_made_again(prepare, tmp_path):
         damaged = bytearray((whole / name).read_bytes())
         damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8)
         (first.directory / name).write_bytes(damaged)
-        assert data.find_prepared(first.settings, first.codec, fingerprint) is None
+        assert prepare.task.find_prepared(first.codec, fingerprint) is None
         assert prepare({}).fingerprint == fingerprint
         assert (first.directory / name).read_bytes() == (whole / name).read_bytes()
     for manifest in ("[]", '{"format": 1}', "\0"):

@@ -13,9 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sflm_jax import data
+from sflm_jax import data, tasks
 from sflm_jax.errors import UserError
-from sflm_jax.tasks.sudoku.puzzles import read_solved_puzzles
+from sflm_jax.tasks.sudoku.codec import SudokuCodec
+from sflm_jax.tasks.sudoku.puzzles import format_grid, read_solved_puzzles
+from sflm_jax.tasks.sudoku.rules import is_valid, solve
 from sflm_jax.tokens import FREE
 
 SHARED = Path(__file__).parents[3] / "shared/data/sudoku"
@@ -78,9 +80,7 @@ def paper_puzzle(size, clues, seed):
 
 def settings(cache, **sudoku):
     sudoku = {"size": 4, "clues": 8, "train_puzzles": 20, "validation_puzzles": 5} | sudoku
-    return data.DataSettings(
-        task="sudoku", cache_dir=str(cache), sudoku=data.SudokuSettings(**sudoku)
-    )
+    return tasks.Sudoku(cache_dir=str(cache), **sudoku)
 
 
 def everything(prepared):
@@ -121,9 +121,9 @@ def test_workers_run_from_an_unguarded_script_beside_jax_and_change_nothing(tmp_
     chosen = settings(tmp_path / "workers", size=6, clues=18, train_puzzles=100)
     script = tmp_path / "script.py"
     script.write_text(
-        "import sys\nfrom sflm_jax.data import *\nfrom sflm_jax.data import generator\n"
-        "assert 'jax' not in sys.modules\nimport jax\njax.numpy.ones(2).block_until_ready()\n"
-        f"generator._PUZZLES_PER_JOB = 30\nprint(prepare({chosen!r}).fingerprint)"
+        "from sflm_jax.tasks import Sudoku\nfrom sflm_jax.tasks.sudoku import generator\n"
+        "import jax\njax.numpy.ones(2).block_until_ready()\n"
+        f"generator._PUZZLES_PER_JOB = 30\nprint({chosen!r}.prepare().fingerprint)"
     )
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     alone = data.prepare(dataclasses.replace(chosen, cache_dir=str(tmp_path / "alone")))
@@ -140,12 +140,12 @@ def test_impossible_requests_are_refused(tmp_path, options, message):
 
 
 def test_codec_prompts_and_solutions():
-    paper = data.make_codec(data.DataSettings(task="sudoku"))
+    paper = data.DataSettings(task="sudoku").codec()
     assert (paper.length, paper.vocabulary.size, paper.vocabulary.bos) == (180, 12, 11)
-    saved = json.dumps(data.SudokuCodec(size=4, in_place=False).to_dict())
+    saved = json.dumps(tasks.codec_to_dict(SudokuCodec(size=4, in_place=False)))
     codec, in_place = (
-        data.codec_from_dict(json.loads(saved)),
-        data.SudokuCodec(size=4, in_place=True),
+        tasks.codec_from_dict(json.loads(saved)),
+        SudokuCodec(size=4, in_place=True),
     )
     prompt = [6, 1, 0, 0, 4, 5, 0, 0, 1, 0, 5, 2, 0, 0, 3, 5, 0, 3, 2, 0, 6]
     assert codec.encode_prompt("1..4\n..1.\n2..3\n.32.") == prompt
@@ -157,18 +157,18 @@ def test_codec_prompts_and_solutions():
 
 
 def test_validity_needs_rules_clues_and_a_full_grid():
-    assert data.is_valid(PUZZLE, SOLUTION)
-    assert not data.is_valid("2" + "0" * 15, SOLUTION)
+    assert is_valid(PUZZLE, SOLUTION)
+    assert not is_valid("2" + "0" * 15, SOLUTION)
     for grid in ("1234234134124123", "0" + SOLUTION[1:], SOLUTION[1:]):  # The first: boxes alone.
-        assert not data.is_valid("0" * 16, grid)
+        assert not is_valid("0" * 16, grid)
 
 
 def test_solver_on_empty_contradictory_and_malformed_puzzles():
-    assert data.is_valid("0" * 81, data.solve("." * 81))
-    assert data.solve("11" + "0" * 79) is None
-    assert data.solve("1200000000300040") is None  # No clash, but the third cell has no digit.
+    assert is_valid("0" * 81, solve("." * 81))
+    assert solve("11" + "0" * 79) is None
+    assert solve("1200000000300040") is None  # No clash, but the third cell has no digit.
     with pytest.raises(UserError, match="no Sudoku"):
-        data.solve("5" + "0" * 15)
+        solve("5" + "0" * 15)
 
 
 @needs_shared
@@ -178,13 +178,13 @@ def test_published_files_are_read_and_solved():
         puzzles = data.read_puzzles(SHARED / f"{name}.txt", 9)
         assert len(puzzles) == count
         for puzzle, solution in puzzles[:20]:
-            found = data.solve(puzzle)
-            assert data.is_valid(puzzle, found)
+            found = solve(puzzle)
+            assert is_valid(puzzle, found)
             assert solution == (found if "solution" in name else None)
 
 
 def test_a_grid_is_drawn_with_its_boxes():
-    assert data.format_grid(PUZZLE) == "1 . | . 4\n. . | 1 .\n----+----\n2 . | . 3\n. 3 | 2 ."
+    assert format_grid(PUZZLE) == "1 . | . 4\n. . | 1 .\n----+----\n2 . | . 3\n. 3 | 2 ."
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_a_grid_is_drawn_with_its_boxes():
         f'"{SOLUTION}";"{PUZZLE}"',
         " ".join(PUZZLE),
         "".join(chr(0xFF10 + int(digit)) for digit in PUZZLE),
-        data.format_grid(PUZZLE),
+        format_grid(PUZZLE),
         "Grid 01\n1004\n0010\n2003\n0320\n",
         "*-----*\n|1_|_4|\n|__|1_|\n:--+--:\n|2_|_3|\n|_3|2_|\n.-----.",
         "[[1, 0, 0, 4],\n [0, 0, 1, 0],\n [2, 0, 0, 3],\n [0, 3, 2, 0]]",
@@ -256,11 +256,11 @@ def rows_of(grid):
     [
         ("a.txt", "# Saved 2024-03-01 12:00:00\n", lambda p, s: f"{p}\n{s}\n", ""),
         ("a.txt", "", lambda p, s: f"Puzzle 7\n{p}\nSolution:\n{s}\n\n", ""),
-        ("a.txt", "", lambda p, s: f"{data.format_grid(p)}\n\n{data.format_grid(s)}\n\n", ""),
+        ("a.txt", "", lambda p, s: f"{format_grid(p)}\n\n{format_grid(s)}\n\n", ""),
         ("a.txt", "", lambda p, s: f"#1 {p} {s}\n", ""),
         ("a.csv", "puzzle,solution\n", lambda p, s: f"{p.replace('0', '-')},{s}\n", ""),
         ("a.csv", "sep=;\nid;quiz;answer\n", lambda p, s: f'1;"=""{p}""";\'{s}\n', ";;\n"),
-        ("a.csv", "", lambda p, s: f'"{data.format_grid(p)}",{s},"easy, they say"\n', ""),
+        ("a.csv", "", lambda p, s: f'"{format_grid(p)}",{s},"easy, they say"\n', ""),
         ("a.csv", "", lambda p, s: f"{','.join(p)}\n{','.join(s)}\n", ""),
         ("a.tsv", "", lambda p, s: f"{s}\t{p}\t7.2\n", ""),
         ("a.jsonl", "", lambda p, s: json.dumps({"q": rows_of(p), "a": int(s)}) + "\n", ""),
@@ -317,10 +317,10 @@ CELLS = list(map(int, NINE))
     [
         (
             "a.txt",
-            data.format_grid(NINE).replace("------+-------+------", "- - - + - - - + - - -"),
+            format_grid(NINE).replace("------+-------+------", "- - - + - - - + - - -"),
             1,
         ),
-        ("a.txt", data.format_grid(NINE).replace("------+-------+------", "- " * 11), 1),
+        ("a.txt", format_grid(NINE).replace("------+-------+------", "- " * 11), 1),
         ("a.jsonl", f"{CELLS}\n{CELLS}\n", 2),
         ("a.json", str(CELLS), 1),
         ("a.csv", ",".join(f"c{i}" for i in range(81)) + "\n" + ",".join(NINE), 1),

@@ -189,7 +189,7 @@ def test_without_a_network_the_error_says_how_to_supply_the_model(tmp_path):
 
 @pytest.mark.parametrize("name", ["bytes", "google-bert/bert-base-cased", "google-t5/t5-small"])
 def test_the_judge_gets_the_same_text_from_any_tokenizer(name):
-    codec = data.make_codec(data.DataSettings(tokenizer=name))
+    codec = data.DataSettings(tokenizer=name).codec()
     text, tokenizer = "Hyperspherical models don't overfit", codec.tokenizer
     ids = [*codec.encode_prompt(text), tokenizer.pad, *tokenizer.encode(" yes"), tokenizer.boundary]
     assert judged_text(tokenizer, ids) == f"{EOS}{text}[PAD] yes{EOS}"

@@ -11,13 +11,11 @@ import numpy as np
 import pytest
 import tokenizers
 
-from sflm_jax import data, prompts
+from sflm_jax import data, tasks
 from sflm_jax.errors import UserError
-from sflm_jax.inputs import cutting
-from sflm_jax.inputs import tokenising as corpus
+from sflm_jax.inputs import cutting, tokenising
 from sflm_jax.inputs.records import Fragment
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
-from sflm_jax.tasks import viewer
 from sflm_jax.tokens import FREE
 
 HUB = {
@@ -89,11 +87,11 @@ def library_ids(name, text):
 
 @pytest.fixture(autouse=True)
 def load_each_tokenizer_once(monkeypatch):
-    monkeypatch.setattr(data.codecs, "load_tokenizer", tokenizer)
+    monkeypatch.setattr("sflm_jax.tasks.corpus.task.load_tokenizer", tokenizer)
 
 
 def codec(name, **settings):
-    return data.make_codec(data.DataSettings(tokenizer=name, **settings))
+    return data.DataSettings(tokenizer=name, length=400, **settings).codec()
 
 
 def random_text(rng, name, most=12):
@@ -108,8 +106,8 @@ def prepare(folder, name, rows, **settings):
     return data.prepare(data.DataSettings(**{"length": 4} | settings))
 
 
-def template(codec, prompt, length=400):
-    return prompts.templates(codec, [prompt], length, infills=True)[0]
+def template(codec, prompt, length=None):
+    return codec.templates([prompt], length)[0]
 
 
 def completed(template, ids):
@@ -128,7 +126,7 @@ def test_random_texts_survive_training_data_and_prompts(name, tmp_path):
     for text, ids in zip(texts, stored, strict=True):
         assert text_codec.decode(ids) == text
         if "\ufffd" not in text:  # The viewer takes it for an unfinished character.
-            assert "".join(viewer.pieces(text_codec, ids[:-1])) == text
+            assert "".join(text_codec.spell_each(ids[:-1])) == text
         assert ids[:-1].tolist() == text_codec.encode(text)
         assert not tokenizer(name).special & set(ids[:-1].tolist())
         if library(name).decode(theirs := library_ids(name, text)) == text:
@@ -139,7 +137,7 @@ def test_random_texts_survive_training_data_and_prompts(name, tmp_path):
         gap = template(text_codec, [before, None, None, None, after])
         for one in filter(None, [gap, gap.fallback]):
             written = [rng.randrange(min(300, tokenizer(name).size)) for _ in range(3)]
-            returned = one.text(text_codec, completed(one, [*written, tokenizer(name).pad]))
+            returned = text_codec.text(one, completed(one, [*written, tokenizer(name).pad]))
             assert returned.startswith(before) and returned.endswith(after)
 
 
@@ -171,14 +169,14 @@ def test_any_text_is_either_spelled_or_refused(name):
     ],
 )
 def test_lost_text_is_refused_with_its_place(name, text, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(tokenising, "_BLOCK_CHARACTERS", 100)
     rows = [{"text": "a fox", "question": "a", "answer": "b"}] * 99
     rows.append({"text": text, "question": "a", "answer": text})
-    for task in ("text", "pairs"):
+    for task in ({}, {"task": "pairs", "separator": " "}):
         with pytest.raises(UserError, match=f"a.jsonl, record 100: .*{message}"):
-            prepare(tmp_path, name, rows, task=task, separator=" ", length=32)
+            prepare(tmp_path, name, rows, length=32, **task)
     with pytest.raises(UserError, match=f"^a.txt, line 5: .*{message}"):
-        prompts.templates(codec(name), [text], 99, infills=True, names=["a.txt, line 5"])
+        codec(name).templates([text], 99, names=["a.txt, line 5"])
     with pytest.raises(UserError, match=r"^data.separator=.*cannot spell"):
         codec(name, task="pairs", separator=f" {text} ")
 
@@ -290,22 +288,23 @@ def test_a_pair_has_the_ids_of_its_whole_text(name, separator, tmp_path):
     question = re.match(r"quick \d\?", pairs.decode(tokens))[0]
     whole = library_ids(name, f"{question}{separator}yes! The")
     assert tokens[1 : len(whole) + 2].tolist() == [*whole, pairs.vocabulary.stop]
-    reopened = data.codec_from_dict(pairs.to_dict())
+    reopened = tasks.codec_from_dict(tasks.codec_to_dict(pairs))
     given = template(reopened, question, 40)
     assert given.row.tolist() == np.where(mask, FREE, tokens).tolist()
-    assert given.text(reopened, tokens) == f"{question}{separator}yes! The"
+    assert reopened.text(given, tokens) == f"{question}{separator}yes! The"
     begun = template(reopened, [question, "yes!"], 40)
     assert (begun.row == tokens).sum() == (begun.row != FREE).sum() > (~mask).sum()
-    assert begun.text(reopened, tokens) == f"{question}{separator}yes! The"
+    assert reopened.text(begun, tokens) == f"{question}{separator}yes! The"
 
 
 def test_an_older_pairs_model_is_prompted_as_it_was_trained():
     saved = {"task": "pairs", "length": 40, "separator": "\n", "tokenizer": llama("prepend")}
-    older = data.codec_from_dict(saved)
+    older = tasks.codec_from_dict(saved)
     question, separator, answer = (library_ids("prepend", text) for text in ("a?", "\n", "yes!"))
-    assert older.encode_prompt("a?") == [2, *question, *separator] and older.to_dict() == saved
+    assert older.encode_prompt("a?") == [2, *question, *separator]
+    assert tasks.codec_to_dict(older) == saved
     given = template(older, "a?")
-    assert given.text(older, completed(given, [*answer, 2])) == "a?\nyes!"
+    assert older.text(given, completed(given, [*answer, 2])) == "a?\nyes!"
 
 
 @pytest.mark.parametrize(
@@ -326,12 +325,12 @@ def test_an_answer_ends_at_its_eos():
     pairs, eos = codec("bytes", task="pairs"), 256
     given = template(pairs, "q ", 8)
     tokens = completed(given, [*b"12", eos, *b"3"])
-    assert given.text(pairs, tokens) == "q \n12" and pairs.decode(tokens) == "q\n12"
-    assert "".join(viewer.pieces(pairs, tokens, given.row)) == "¶q\n12¶"
+    assert pairs.text(given, tokens) == "q \n12" and pairs.decode(tokens) == "q\n12"
+    assert "".join(pairs.spell_each(tokens, given.row)) == "¶q\n12¶"
     assert pairs.tokenizer.decode(tokens, special=False, boundary="") == "q\n1233"
     # An EOS that the prompt holds is not the answer's.
     shots = template(pairs, [eos, *b"a", eos, *b"b"], 8)
-    assert shots.text(pairs, completed(shots, [*b"c", eos, *b"d"])) == "abc"
+    assert pairs.text(shots, completed(shots, [*b"c", eos, *b"d"])) == "abc"
 
 
 @pytest.mark.parametrize("name", [*ANY_TEXT, "t5", "bert"])
@@ -344,5 +343,5 @@ def test_a_prompt_that_ends_in_whitespace_has_the_ids_that_training_saw(name):
     for match in re.finditer(r"\s", text):
         given = template(text_codec, text[: match.end()], len(trained))
         assert (given.row == trained)[given.row != FREE].all()
-        assert not given.needs_fallback(text_codec, np.array(trained))
-        assert given.text(text_codec, np.array(trained)) == text
+        assert given.retry(np.array(trained)) is None
+        assert text_codec.text(given, np.array(trained)) == text

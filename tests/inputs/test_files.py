@@ -10,18 +10,19 @@ import random
 import sys
 import tracemalloc
 import types
+from unittest import mock
 
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sflm_jax.data.prompt_files import read_prompts
 
-from sflm_jax import data
+from sflm_jax import data, tasks
 from sflm_jax.commands import sample as sample_mode
 from sflm_jax.errors import TransientError, UserError
 from sflm_jax.inputs import formats, json_files, streams, text_files
+from sflm_jax.inputs.sources import read_records
 
 TEXTS = ['He said, "no"; twice.', "naïve\t流れ 🙂", "two\n\nparagraphs", "007", "N/A", "a\u2028b"]
 PAIRS = [(text, str(number)) for number, text in enumerate(TEXTS)]
@@ -34,6 +35,7 @@ COMPRESS = {
     "xz": lzma.compress,
     "zst": lambda content: pa.compress(content, "zstd", asbytes=True),
 }
+read_prompts = tasks.Text().codec().read_prompts
 
 
 def table(**dialect):
@@ -122,7 +124,7 @@ def test_documents_end_at_boundary_lines_wherever_the_reads_fall(saved, monkeypa
                 documents[-1] += line + "\n"
         expected = [(d.lstrip("\n").rstrip(),) for d in documents if d.strip()] or [("",)]
         monkeypatch.setattr(text_files, "_FRAGMENT_CHARACTERS", rng.choice([1, 5, 17, 64, 2**16]))
-        assert list(data.read_records(saved("a.txt", text), ["text"])) == expected
+        assert list(read_records(saved("a.txt", text), ["text"])) == expected
 
 
 @pytest.mark.parametrize(
@@ -201,15 +203,15 @@ def test_a_damaged_archive_is_never_a_shorter_corpus(saved, kind):
 
 def test_a_parquet_column_may_hold_bytes_and_damage_is_named(saved):
     path = saved("a.parquet", parquet({"text": [b"ok"] * 300 + [b"\xff"], "id": range(301)}))
-    records = data.read_records(path, ["text"])
+    records = read_records(path, ["text"])
     assert [next(records) for _ in range(300)] == [("ok",)] * 300
     with pytest.raises(UserError, match=r"row 301: 'text' is b'.xff'"):
         next(records)
     with pytest.raises(UserError, match="row 1: 'id' is 0"):
-        list(data.read_records(path, ["id"]))
+        list(read_records(path, ["id"]))
     content = parquet({"text": ["sphere"]}, compression="none", write_page_checksum=True)
     with pytest.raises(UserError, match="checksum"):
-        list(data.read_records(saved("b.parquet", content.replace(b"sph", b"Sph")), ["text"]))
+        list(read_records(saved("b.parquet", content.replace(b"sph", b"Sph")), ["text"]))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl.bz2", "a.parquet"])
@@ -255,7 +257,9 @@ def test_prompts_are_named_by_their_place_in_the_file(saved):
     path = saved("a.csv", 'id,prompt\n1,"a\nb"\n2,c\n')
     assert read_prompts(path) == [(f"{path}, line 2", "a\nb"), (f"{path}, line 4", "c")]
     path = saved("a.jsonl", '{"prompt": "1..4..1.2..3.32.", "text": "1111111111111111"}')
-    assert read_prompts(path, 4) == [(f"{path}, line 1", "1004001020030320")]
+    assert tasks.Sudoku(size=4).codec().read_prompts(path) == [
+        (f"{path}, line 1", "1004001020030320")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -278,21 +282,22 @@ def test_a_bad_prompt_file_is_refused(saved, monkeypatch, name, content, message
 
 
 @pytest.fixture
-def sample(tmp_path):
+def sample(tmp_path, monkeypatch):
     """`--mode=sample` with a model that returns its prompts."""
 
     def fill(rows, *_, **__):
         ones = np.ones((len(rows), 1), int)
         return types.SimpleNamespace(text=rows, tokens=ones, passes=ones[:, 0], codec=codec)
 
-    codec = data.SudokuCodec(size=4, in_place=True)
-    lm = types.SimpleNamespace(codec=None, templates=lambda rows, *_, **__: rows, fill=fill)
-    settings = types.SimpleNamespace(sample=types.SimpleNamespace(options=dict))
-    job = types.SimpleNamespace(model="m", open_model=lambda: (lm, settings))
+    codec = tasks.Text().codec()
+    lm = types.SimpleNamespace(templates=lambda rows, *_, **__: rows, fill=fill)
+    trained = mock.Mock(**{"open.return_value": lm, "stored.spec.codec": codec})
+    monkeypatch.setattr(sample_mode, "Trained", lambda job, model: trained)
 
     def run(name, prompts, **flags):
         output = str(tmp_path / name)
-        sample_mode.sample(job, sample_mode.Request(prompt=prompts, output=output, **flags))
+        request = sample_mode.Request(model="m", prompt=prompts, output=output, **flags)
+        sample_mode.sample(None, request)
         return (tmp_path / name).read_text(encoding="utf-8")
 
     return run
@@ -316,7 +321,7 @@ def test_samples_in_text_have_a_blank_line_between_them(sample):
 
 def test_a_folder_takes_numbered_parts_that_were_joined_from_files_with_a_bom(saved, tmp_path):
     saved("a.jsonl.00", '\ufeff{"text": "a"}\n\ufeff{"text": "b"}\n')
-    assert list(data.read_records(tmp_path, ["text"])) == [("a",), ("b",)]
+    assert list(read_records(tmp_path, ["text"])) == [("a",), ("b",)]
 
 
 def test_one_line_with_a_comma_is_no_table(saved):

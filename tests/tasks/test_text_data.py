@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 import tokenizers
 
-from sflm_jax import data
+from sflm_jax import data, tasks
 from sflm_jax.errors import UserError
-from sflm_jax.inputs import cutting, shards, text_files
-from sflm_jax.inputs import tokenising as corpus
+from sflm_jax.inputs import cutting, shards, text_files, tokenising
+from sflm_jax.inputs.sources import read_records
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM-135M"
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
@@ -90,7 +90,7 @@ def pairs(tmp_path):
 
 
 def test_text_is_packed_and_the_last_documents_are_held_out(prepare, docs, monkeypatch):
-    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 300)
+    monkeypatch.setattr(tokenising, "_BLOCK_CHARACTERS", 300)
     prepared = prepare(docs, max_documents=30, validation_documents=4, validation_share=0.5)
     tokens, mask = examples(prepared.train)
     assert tokens.tolist() == packed(documents()[:26])
@@ -120,7 +120,7 @@ def test_a_long_file_read_in_fragments_gives_the_tokens_of_the_whole(
     assert found.tolist() == [*prepared.codec.tokenizer.encode_as_saved(text), 50256]
     assert (found == 50256).sum() == 1
     assert (prepared.codec.vocabulary.size, prepared.codec.vocabulary.stop) == (50258, None)
-    assert list(data.read_records(path, ["text"])) == [(text,)]
+    assert list(read_records(path, ["text"])) == [(text,)]
 
 
 def test_bad_settings_are_explained(prepare, docs, pairs, tmp_path):
@@ -132,20 +132,20 @@ def test_bad_settings_are_explained(prepare, docs, pairs, tmp_path):
         (docs, {"tokenizer": "not a hub name"}, "Cannot get the tokenizer"),
         (docs, {"cache_dir": str(docs)}, "Cannot write"),
         (docs, {"cache_dir": "scheme://bucket"}, "local folder"),
-        (docs, {"task": "sudoku"}, "Unset data.path"),
+        (docs, {"task": "sudoku"}, "data.path would have no effect"),
         (pairs, {"task": "pairs", "length": 4}, "0 of the 300 pairs"),
         (pairs, {"task": "pairs", "validation_share": 0}, "holds out none"),
-        (pairs, {"task": "pairs", "prompt_rate": 0.5}, "is for text"),
+        (pairs, {"task": "pairs", "prompt_rate": 0.5}, "an option of data.task=text"),
     ]:
         with pytest.raises(UserError, match=message):
             prepare(path, **options)
 
 
 def test_pairs_are_laid_out_padded_and_split_by_question(prepare, pairs, monkeypatch):
-    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(tokenising, "_BLOCK_CHARACTERS", 100)
     prepared = prepare(pairs, task="pairs", separator="=>", validation_share=0.2)
     expected = []
-    for question, answer in data.read_records(pairs, ["question", "answer"]):
+    for question, answer in read_records(pairs, ["question", "answer"]):
         prompt = [EOS, *question.strip().encode(), *b"=>"]
         assert prepared.codec.encode_prompt(question) == prompt
         if len(row := [*prompt, *answer.strip().encode(), EOS]) <= 16:
@@ -160,8 +160,8 @@ def test_pairs_are_laid_out_padded_and_split_by_question(prepare, pairs, monkeyp
 
 
 def test_the_byte_codec_round_trips_and_decodes_anything():
-    codec = data.make_codec(data.DataSettings())
-    codec = data.codec_from_dict(json.loads(json.dumps(codec.to_dict())))
+    codec = data.DataSettings().codec()
+    codec = tasks.codec_from_dict(json.loads(json.dumps(tasks.codec_to_dict(codec))))
     text = "".join(map(chr, range(0x900))) + "🙂<|endoftext|>[PAD]"
     assert codec.encode_prompt(text) == [EOS, *text.encode()]
     assert codec.decode(np.array(codec.encode(text))) == text
@@ -173,7 +173,7 @@ def test_the_byte_codec_round_trips_and_decodes_anything():
 
 def test_the_tinygsm_codec_has_the_papers_ids():
     chosen = data.DataSettings(task="pairs", tokenizer=SMOL, separator="\\n", length=512)
-    codec = data.codec_from_dict(json.loads(json.dumps(data.make_codec(chosen).to_dict())))
+    codec = tasks.codec_from_dict(json.loads(json.dumps(tasks.codec_to_dict(chosen.codec()))))
     assert dataclasses.astuple(codec.vocabulary)[:4] == (49153, 0, 0, 49152)
     assert codec.encode_prompt(" ") == [0, 76, 94]
     # Digits are split off first, so the two spaces stay one token.
@@ -195,14 +195,14 @@ def test_a_local_tokenizer_gains_special_tokens_and_may_exceed_16_bits(prepare, 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason=f"no GSM8K at {GSM8K}")
 def test_the_gsm8k_test_set_is_read_whole():
-    records = list(data.read_records(GSM8K, ["answer", "question"]))
+    records = list(read_records(GSM8K, ["answer", "question"]))
     assert len(records) == 1319 and all("####" in answer for answer, _ in records)
 
 
 def test_the_fingerprint_follows_the_examples_and_nothing_else(prepare, docs, pairs, tmp_path):
     first = prepare(docs)
     moved = shutil.copy(docs, tmp_path / "moved.jsonl")
-    assert prepare(moved, seed=1, cache_dir=str(tmp_path / "b")).fingerprint == first.fingerprint
+    assert prepare(moved, cache_dir=str(tmp_path / "b")).fingerprint == first.fingerprint
     changes = [{"length": 17}, {"validation_share": 0.2}, {"max_documents": 9}, {"prompt_rate": 1}]
     found = [first, *(prepare(docs, **change) for change in changes)]
     changes = [{}, {"separator": "="}, {"seed": 7}, {"length": 17}, {"answer_column": "question"}]
@@ -244,11 +244,11 @@ def start_job(chosen, after_append):
     """Prepares in another process, in small blocks, running a statement after each write."""
     script = f"""
 import os, signal, time
-from sflm_jax.data import *
-from sflm_jax.data import corpus
-from sflm_jax.inputs import cutting, shards, text_files
+from sflm_jax.inputs import cutting, shards, text_files, tokenising
+from sflm_jax.tasks import Text
 cutting._PIECE, cutting._CONTEXT = 100, 20
-corpus._BLOCK_CHARACTERS, corpus._COMMIT_SECONDS, text_files._FRAGMENT_CHARACTERS = 200, 0, 64
+tokenising._BLOCK_CHARACTERS, tokenising._COMMIT_SECONDS = 200, 0
+text_files._FRAGMENT_CHARACTERS = 64
 append, writes = shards.Shard.append, 0
 def counted(shard, name, values):
     global writes
@@ -257,7 +257,7 @@ def counted(shard, name, values):
     writes += 1
     {after_append}
 shards.Shard.append = counted
-print(prepare({chosen!r}).fingerprint, writes)
+print({chosen!r}.prepare().fingerprint, writes)
 """
     return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
 
@@ -297,8 +297,8 @@ def test_a_full_disk_is_explained_and_loses_nothing(prepare, pairs, tmp_path, mo
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(corpus, "_BLOCK_CHARACTERS", 100)
-        patch.setattr(corpus, "_COMMIT_SECONDS", 0)
+        patch.setattr(tokenising, "_BLOCK_CHARACTERS", 100)
+        patch.setattr(tokenising, "_COMMIT_SECONDS", 0)
         patch.setattr(shards.Shard, "append", append_until_full)
         with pytest.raises(UserError, match=r"No space left.*run again to resume"):
             prepare(pairs, **options)
@@ -307,7 +307,7 @@ def test_a_full_disk_is_explained_and_loses_nothing(prepare, pairs, tmp_path, mo
 
 
 def test_memory_stays_flat_as_one_text_file_grows_tenfold(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 2**16)
+    monkeypatch.setattr(tokenising, "_BLOCK_CHARACTERS", 2**16)
     peaks = []
     for words in (100_000, 1_000_000):
         (path := tmp_path / f"{words}.txt").write_text("word " * words)

@@ -21,6 +21,7 @@ from support import ROOT
 
 from sflm_jax import data, storage
 from sflm_jax.errors import TransientError, UserError
+from sflm_jax.inputs.sources import read_records
 from sflm_jax.inputs.tokenizer import load_tokenizer
 from sflm_jax.runtime import hub as client
 from sflm_jax.runtime import retries
@@ -164,7 +165,7 @@ def prepare(tmp_path):
 
 
 def initials(path):
-    return "".join(text[0] for (text,) in data.read_records(path, ["text"]))
+    return "".join(text[0] for (text,) in read_records(path, ["text"]))
 
 
 def test_hub_files_are_chosen_by_glob_or_folder_and_read_in_order(hub):

@@ -13,8 +13,8 @@ from support import reference
 
 from sflm_jax import data
 from sflm_jax.samplers.scan import Frames
-from sflm_jax.tasks import viewer
 from sflm_jax.tasks.samples import Samples
+from sflm_jax.tasks.sudoku.codec import SudokuCodec
 from sflm_jax.tokens import FREE
 
 PROMPTS = [[11, 3, 4], []]
@@ -48,7 +48,7 @@ def samples_of(codec, *frames):
 
 
 def test_generated_markup_stays_text():
-    codec = data.make_codec(data.DataSettings(tokenizer="openai-community/gpt2"))
+    codec = data.DataSettings(tokenizer="openai-community/gpt2").codec()
     text = '</script><!-- <img src=x onerror="alert(1)"> &amp; 日本語 🙂\u2028'
     ids = codec.encode(text)
     page, tags, parser = samples_of(codec, ids, ids).html(), [], HTMLParser()
@@ -61,14 +61,14 @@ def test_generated_markup_stays_text():
 
 
 def test_a_character_of_several_bytes_is_shown_whole():
-    codec = data.make_codec(data.DataSettings())
+    codec = data.DataSettings().codec()
     ids = np.array([codec.vocabulary.bos, *"é!".encode(), FREE, *"語".encode()])
-    assert viewer.pieces(codec, ids) == ["¶", "", "é", "!", "·", "", "", "語"]
+    assert codec.spell_each(ids) == ["¶", "", "é", "!", "·", "", "", "語"]
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_sudoku_is_a_grid_with_its_clues_marked(in_place):
-    codec, solution = data.SudokuCodec(size=4, in_place=in_place), "1234341221434321"
+    codec, solution = SudokuCodec(size=4, in_place=in_place), "1234341221434321"
     grids = (np.array([list(map(int, grid))]) for grid in ("1000000000000020", solution))
     tokens, mask = codec.examples(*grids)
     shown = dataclasses.replace(samples_of(codec, *tokens), templates=np.where(mask, FREE, tokens))

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from sflm_jax import data
+from sflm_jax import data, tasks
+from sflm_jax.tasks.sudoku.rules import is_valid
 
 COUNT = 20
 
@@ -61,14 +62,14 @@ def test_prompts_leave_one_span_to_generate_at_the_chosen_rate(letters):
 
 @pytest.mark.parametrize("size", [6, 9])
 def test_augmented_puzzles_are_new_valid_and_follow_from_their_position(size):
-    sudoku = data.SudokuSettings(
+    sudoku = tasks.Sudoku(
         size=size, clues=30, train_puzzles=1, validation_puzzles=1, in_place=True, augment=True
     )
-    prepared = data.prepare(data.DataSettings(task="sudoku", sudoku=sudoku))
+    prepared = data.prepare(sudoku)
     tokens, mask = next(data.train_batches(prepared, batch_size=200, seed=3, start=0))
     for row, blanks in zip(tokens, mask, strict=True):
         puzzle, solution = ("".join(map(str, grid)) for grid in (row * ~blanks, row))
-        assert data.is_valid(puzzle, solution) and (~blanks).sum() == 30
+        assert is_valid(puzzle, solution) and (~blanks).sum() == 30
     assert len(np.unique(tokens, axis=0)) == 200 and mask.any(0).all() and not mask.all(0).any()
     later = next(
         data.train_batches(prepared, batch_size=7, seed=3, start=50, rows=np.array([2, 5]))
