@@ -1,5 +1,6 @@
-"""Heavy libraries are imported only by the code that uses them."""
+"""Heavy libraries are imported only where they are used, and shared code names no task."""
 
+import re
 import subprocess
 import sys
 
@@ -20,3 +21,20 @@ print([name for name in {HEAVY} if name in sys.modules])
 def test_generating_and_importing_the_trainer_load_no_heavy_library():
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=ROOT, text=True)
     assert output.strip() == "[]"
+
+
+def test_shared_code_names_no_task():
+    package = ROOT / "sflm_jax"
+    folders = [file.parent for file in package.glob("tasks/*/__init__.py")]
+    # The public names, the list of tasks, and two records of the paper's experiments.
+    exempt = ["data", "evaluation/__init__", "tasks/__init__", "tasks/authors", "tasks/tables"]
+    naming = re.compile(
+        r"(?i:sudoku|gsm8k|\bjudge\b)|tasks\.(text|pairs|corpus|Text|Pairs)\b|(Text|Pairs)[CS]"
+        r"|tasks import .*\b(text|pairs|corpus|Text|Pairs)\b|\"pairs\"|task\W+\"text\""
+    )
+    named = {
+        file.relative_to(package).with_suffix("").as_posix()
+        for file in package.rglob("*.py")
+        if file.parent not in folders and naming.search(file.read_text())
+    }
+    assert named == set(exempt)

@@ -102,9 +102,9 @@ class Trained:
         before = {key: self._before[key] for key in sorted(changed & self._before.keys())}
         unused.check_model_changes(lm, self.settings, before, samples=samples, loss=loss)
 
-    def recover_hashes(self, lm: LanguageModel) -> None:
+    def recover_hashes(self, lm: LanguageModel, prepared: Any = None) -> None:
         """Gives the model the hashes of its training data, if its file lacks them."""
-        lm.provenance = lm.provenance.recovered(lm.codec, self.settings.task.cache_dir)
+        lm.provenance = lm.provenance.recovered(lm.codec, self.settings.task.cache_dir, prepared)
 
     def held_out(self, lm: LanguageModel) -> HeldOut:
         """The validation examples of the model's own run, or of the data that the job names."""
@@ -119,7 +119,7 @@ class Trained:
             prepared = job.prepare(self.settings, lm.codec)
         else:
             prepared = lm.provenance.own_data(task, lm.codec, job.not_data(self.settings))
-        self.recover_hashes(lm)
+        self.recover_hashes(lm, prepared)
         found = held_out(task, prepared, lm.provenance)
         hosts.wait_for_hosts()
         return found

@@ -28,9 +28,12 @@ def check_registered(name: str) -> None:
 
 
 def measure(name: str, evaluation: Evaluation) -> dict[str, float]:
-    values = np.asarray(METRICS[name](evaluation), float)
+    values = np.asarray(returned := METRICS[name](evaluation))
+    if values.dtype.kind in "OSU":  # Objects and strings.
+        raise UserError(f"The metric {name} returned {returned!r:.60}. Return numbers.")
     if values.ndim > 1:
         raise UserError(f"The metric {name} has shape {values.shape}. Give one number an example.")
-    low, high = intervals.bootstrap(values) if values.ndim and np.isfinite(values).all() else (0, 0)
+    has_interval = values.ndim and values.size and np.isfinite(values).all()
+    low, high = intervals.bootstrap(values) if has_interval else (0, 0)
     interval = {f"{name}_low": low, f"{name}_high": high} if low < high else {}
-    return {name: float(values.mean()), **interval}
+    return {name: float(values.mean(dtype=float)) if values.size else np.nan, **interval}

@@ -18,20 +18,17 @@ class Scored:
     name: str
     fingerprint: str
     examples: int
-    left_out: int  # For being in the model's training data.
+    left_out: int  # Examples skipped because the model was trained on them.
     held_out: bool  # False if that cannot be known.
 
     def __str__(self) -> str:
         if not self.examples:
             return f"Nothing was scored of {self.name}: it occurs in the training data."
-        left_out = f", without {self.left_out:,} that occur in the training data" * (
-            self.left_out > 0
-        )
-        unknown = " The model may have been trained on them."
-        return (
-            f"Scored {self.examples:,} {'held-out ' * self.held_out}example(s) of {self.name}"
-            f"{left_out}.{unknown * (not self.held_out)}"
-        )
+        kind = "held-out example(s)" if self.held_out else "example(s)"
+        line = f"Scored {self.examples:,} {kind} of {self.name}"
+        if self.left_out:
+            line += f", without {self.left_out:,} that occur in the training data"
+        return f"{line}." if self.held_out else f"{line}. The model may have been trained on them."
 
 
 def save_result(

@@ -3,14 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
-from typing import Any
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs import json_files, table_files, text_files
-from sflm_jax.inputs.records import Fragment as Fragment
-from sflm_jax.inputs.records import Record, Rows, select
-from sflm_jax.inputs.records import Source as Source
-from sflm_jax.inputs.streams import COMPRESSIONS, not_text
+from sflm_jax.inputs import json_files, table_files
+from sflm_jax.inputs.records import Fragment, Record, Rows, numbered, select
+from sflm_jax.inputs.streams import COMPRESSIONS, not_text, open_text
 from sflm_jax.runtime.paths import PathLike
 
 _SUFFIXES = {
@@ -24,6 +21,10 @@ _SUFFIXES = {
     ".zip .tar .tgz .7z .rar .lz4",
 }
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+
+_FRAGMENT_CHARACTERS = 2**16
+_BOUNDARY = "<|endoftext|>"
+_BOUNDARY_LINE = re.compile(rf"\n[ \t]*{re.escape(_BOUNDARY)}[ \t]*(?=\n)")
 
 # The starts of files that decode as UTF-8 but are not plain text.
 _JSON_START = re.compile(r"""\s*(\[\s*)?\{\s*["'][^"'\n]*["']\s*:|\s*\[\s*"[^\n]*"\s*[,\]]""")
@@ -58,31 +59,34 @@ def read_file(path: PathLike, columns: Sequence[str]) -> Iterator[Record]:
             f"{path} is named as plain text, which has no columns {list(columns)}. "
             "Give a .jsonl, .json, .csv, .tsv or .parquet file."
         )
-    return text_files.read_documents(path, lambda start: check_plain(start, path, columns[0]))
+    return _read_documents(path, columns[0])
 
 
-def read_rows(path: PathLike, columns: Sequence[str]) -> Rows:
-    """The rows of a file that is not plain text."""
+def read_rows(path: PathLike, columns: Sequence[str] = ()) -> Rows:
+    """The rows of a file that is not plain text, as dicts that have the given columns.
+
+    Without columns, a row is any JSON value, or a list of CSV cells; the header is a row too.
+    """
     match kind := format_of(path):
         case "jsonl" | "json":
-            return json_files.read_rows(path, columns)
+            values = json_files.read_values(path)
+            return json_files.as_objects(values, columns) if columns else values
         case "csv" | "tsv":
-            return table_files.read_csv(path, columns, tabs=kind == "tsv")
+            cells = table_files.read_cells(path, tabs=kind == "tsv")
+            return table_files.by_header(cells, columns) if columns else cells
         case "parquet":
             return table_files.read_parquet(path, columns)
-    raise _unreadable(path)
+    raise UserError(
+        f"{path} is of a kind that is not read. Unpack it if it is an archive, or else save it "
+        "as .txt, .jsonl, .csv or .parquet."
+    )
 
 
-def read_values(path: PathLike) -> Iterator[tuple[str, Any]]:
-    """Like `read_rows`, but requires no columns. A CSV row is a list, and so is its header."""
-    match kind := format_of(path):
-        case "jsonl" | "json":
-            return json_files.read_values(path)
-        case "csv" | "tsv":
-            return table_files.read_cells(path, tabs=kind == "tsv")
-        case "parquet":
-            return table_files.read_parquet(path)
-    raise _unreadable(path)
+def read_lines(path: PathLike, column: str) -> list[tuple[str, str]]:
+    """The lines of plain text, each after its place. A table that has `column` is refused."""
+    with open_text(path) as file:
+        check_plain(text := file.read(), path, column)
+    return list(numbered(text.split("\n"), path))
 
 
 def check_plain(start: str, name: PathLike, column: str) -> None:
@@ -114,8 +118,26 @@ def check_plain(start: str, name: PathLike, column: str) -> None:
     )
 
 
-def _unreadable(path: PathLike) -> UserError:
-    return UserError(
-        f"{path} is of a kind that is not read. Unpack it if it is an archive, or else save it "
-        "as .txt, .jsonl, .csv or .parquet."
-    )
+def _read_documents(path: PathLike, column: str) -> Iterator[Record]:
+    """Splits plain text in bounded memory, and drops the blank lines around each document."""
+    with open_text(path) as file:
+        check_plain(more := file.read(_FRAGMENT_CHARACTERS), path, column)
+        text, in_document, found = "\n", False, False
+        while True:
+            text += more or f"\n{_BOUNDARY}\n"
+            # Looking for one character is many times faster than the regular expression.
+            *ended, text = _BOUNDARY_LINE.split(text) if "|" in text else [text]
+            for end in ended:
+                if in_document or end.strip():
+                    yield ((end if in_document else end.lstrip("\n")).rstrip(),)
+                    in_document, found = False, True
+            if not more:
+                break
+            # Hold back the end: it may be the start of a boundary, or blank lines before one.
+            part = text.rstrip()[: -len(_BOUNDARY)].rstrip()
+            if part and len(text) > _FRAGMENT_CHARACTERS:
+                yield (Fragment(part if in_document else part.lstrip("\n")),)
+                text, in_document = text[len(part) :], True
+            more = file.read(max(_FRAGMENT_CHARACTERS, len(text)))  # Linear in a long blank run.
+        if not found:
+            yield ("",)  # So that the file is counted among the records without text.

@@ -3,16 +3,16 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.records import MAX_CHARACTERS, Rows, is_integer
+from sflm_jax.inputs.records import MAX_CHARACTERS, Rows, is_integer, numbered
 from sflm_jax.inputs.streams import open_text
 from sflm_jax.runtime.paths import PathLike
 
 
-def read_values(path: PathLike) -> Iterator[tuple[str, Any]]:
+def read_values(path: PathLike) -> Rows:
     """The place and value of each line of JSON Lines, or of each item of one JSON array."""
     with open_text(path) as file:
         every = enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1)
@@ -34,12 +34,11 @@ def read_values(path: PathLike) -> Iterator[tuple[str, Any]]:
         whole = _parse("".join([line, *rest]), path, number)
         # An array of numbers is one record, not one for each number.
         has_items = isinstance(whole, list) and not (whole and all(map(is_integer, whole)))
-        for index, item in enumerate(whole if has_items else [whole], 1):
-            yield f"{path}, item {index}", item
+        yield from numbered(whole if has_items else [whole], path, "item")
 
 
-def read_rows(path: PathLike, columns: Sequence[str]) -> Rows:
-    for where, value in read_values(path):
+def as_objects(values: Rows, columns: Sequence[str]) -> Rows:
+    for where, value in values:
         if isinstance(value, str) and len(columns) == 1:
             value = {columns[0]: value}
         if not isinstance(value, dict):

@@ -5,6 +5,7 @@ import functools
 import glob
 import os
 import posixpath
+import re
 from collections.abc import Callable, Collection, Iterator
 
 from sflm_jax.errors import UserError
@@ -12,16 +13,8 @@ from sflm_jax.inputs.streams import bucket
 from sflm_jax.runtime.paths import PathLike, is_remote, resolve
 
 # What a run writes in its folder.
-_RUN_FILES = (
-    "run.json",
-    "metrics*.jsonl",
-    "report.html",
-    "wandb*",
-    "checkpoints",
-    "eval",
-    "export",
-    "samples",
-    "tensorboard",
+_RUN_FILES = re.compile(
+    r"run\.json|metrics.*\.jsonl|report\.html|wandb.*|checkpoints|eval|export|samples|tensorboard"
 )
 
 
@@ -132,7 +125,7 @@ def _is_excluded(
     parent, name = posixpath.split(path)
     if name in ("merges.txt", "vocab.txt") and has(parent, "tokenizer.json"):
         return True
-    if any(fnmatch.fnmatchcase(name, pattern) for pattern in _RUN_FILES) and is_run(parent):
+    if _RUN_FILES.fullmatch(name) and is_run(parent):
         return True
     return is_folder and (_canonical(path) in skipped or is_run(path) or has(path, "sflm_jax.json"))
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sflm_jax.errors import UserError
 
 Record = tuple[str, ...]
-Rows = Iterator[tuple[str, Mapping[str, Any]]]  # Each row with its place, such as "a.csv, line 2".
+Rows = Iterator[tuple[str, Any]]  # Each row with its place, such as "a.csv, line 2".
 
 MAX_CHARACTERS = 2**30  # In a JSON line, a JSON array or a CSV cell, which are read whole.
 
@@ -22,6 +22,10 @@ class Source:
 
 class Fragment(str):
     """Part of a long document, which continues in the next record."""
+
+
+def numbered(rows: Iterable[Any], name: object, unit: str = "line") -> Rows:
+    return ((f"{name}, {unit} {number}", row) for number, row in enumerate(rows, 1))
 
 
 def select(row: Mapping[str, Any], columns: Sequence[str], where: str) -> Record:

@@ -25,22 +25,13 @@ _SPLIT_NAMES = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class NotData:
-    """Folders that a run writes to and files that it is evaluated on. It trains on neither."""
-
-    folders: Sequence[PathLike] = ()
-    evaluated: Sequence[str] = ()  # Paths as `data.path` takes them.
-
-
-def training_sources(path: str, not_data: NotData) -> list[Source]:
-    evaluated = [source for name in not_data.evaluated for source in find_sources(name)]
+def training_sources(path: str, skipped: Sequence[PathLike], test_path: str | None) -> list[Source]:
+    """The sources of `path`, outside the `skipped` folders and without those of `test_path`."""
+    evaluated = find_sources(test_path) if test_path else []
     named = _split_names(os.path.expanduser(path))  # A split named in the path is trained on.
     kept, reserved = [], []
-    for source in find_sources(path, not_data.folders):
-        if _split_names(source.name) - named or any(
-            _same_file(source, other) for other in evaluated
-        ):
+    for source in find_sources(path, skipped):
+        if _split_names(source.name) - named or any(_same_file(source, x) for x in evaluated):
             reserved.append(source.name)
         else:
             kept.append(source)
@@ -69,9 +60,8 @@ def _without_copies(sources: list[Source]) -> list[Source]:
 
     Only sources that start with the same record are compared in full.
     """
-    # By a hash of the first record: the first source that starts with it.
-    first_by_start: dict[int, int] = {}
-    first_by_content: dict[int, int] = {}
+    first_by_start: dict[int, int] = {}  # The first source with each hash of a first record.
+    first_by_content: dict[int, int] = {}  # Likewise, for a hash of all records.
     checked = 0
 
     @functools.cache

@@ -44,7 +44,7 @@ class Split:
         raise NotImplementedError
 
     def seen(self) -> Seen:
-        """What a model sees by training on this split."""
+        """The hashes of this split, which a model trained on it keeps."""
         return Seen(examples=np.unique(self.hashes()))
 
     def without(self, seen: Sequence[Seen]) -> "Subset":
@@ -52,7 +52,7 @@ class Split:
         return Subset(self, np.flatnonzero(~has_examples(seen, self.hashes())))
 
     def comparable(self, trained: Seen) -> Seen:
-        """What of the same data set's training split must not recur in this split."""
+        """Of the training split's hashes, those that count as a leak into this split."""
         return trained
 
     def spread(self, most: int | None) -> "Subset":

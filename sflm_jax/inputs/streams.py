@@ -22,12 +22,15 @@ else:
     from backports import zstd
 
 COMPRESSIONS = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd, ".zstd": zstd}
+STDIN = PurePath("Standard input")  # Recognised by identity, so it is never taken for a file.
 
 
 @contextlib.contextmanager
 def open_bytes(path: PathLike) -> Iterator[Any]:
     try:
-        if str(path).startswith("gs://"):
+        if path is STDIN:
+            yield sys.stdin.buffer
+        elif str(path).startswith("gs://"):
             with bucket(path) as storage:
                 remote = storage.open(str(path))
             with remote, io.BufferedReader(_BucketFile(remote, path), 2**20) as file:
@@ -44,7 +47,7 @@ def open_bytes(path: PathLike) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def open_text(path: PathLike) -> Iterator[TextIO]:
-    """Opens UTF-8 text, decompressing it as its name says."""
+    """Opens UTF-8 text, decompressed as its name says, without a BOM and with plain line ends."""
     with open_bytes(path) as file:
         if compression := COMPRESSIONS.get(PurePath(path).suffix.lower()):
             if not file.peek(1):  # gzip would accept it.
@@ -53,19 +56,12 @@ def open_text(path: PathLike) -> Iterator[TextIO]:
             if compression in (bz2, lzma):
                 # Otherwise Python takes a damaged later stream for the end of the file.
                 file._buffer.raw._trailing_error = ()
-        with as_text(file, path) as text:
-            yield text
-
-
-@contextlib.contextmanager
-def as_text(file: BinaryIO, name: PathLike) -> Iterator[TextIO]:
-    """Decodes UTF-8, dropping a BOM and normalising line ends."""
-    try:
-        with io.TextIOWrapper(file, "utf-8-sig") as text:
-            yield text
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise not_text(f"{name} is not UTF-8 near {near!r}") from error
+        try:
+            with io.TextIOWrapper(file, "utf-8-sig") as text:
+                yield text
+        except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 20]
+            raise not_text(f"{path} is not UTF-8 near {near!r}") from error
 
 
 def not_text(cause: str) -> UserError:

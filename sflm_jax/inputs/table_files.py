@@ -2,15 +2,15 @@
 
 import csv
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from sflm_jax.errors import UserError, first_line
-from sflm_jax.inputs.records import MAX_CHARACTERS, Rows, require_columns
+from sflm_jax.inputs.records import MAX_CHARACTERS, Rows, numbered, require_columns
 from sflm_jax.inputs.streams import open_bytes, open_text
 from sflm_jax.runtime.paths import PathLike
 
 
-def read_cells(path: PathLike, *, tabs: bool) -> Iterator[tuple[str, list[str]]]:
+def read_cells(path: PathLike, *, tabs: bool) -> Rows:
     """The place and cells of each row of a CSV or TSV file, including the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     with open_text(path) as file:
@@ -34,9 +34,10 @@ def read_cells(path: PathLike, *, tabs: bool) -> Iterator[tuple[str, list[str]]]
             ) from None
 
 
-def read_csv(path: PathLike, columns: Sequence[str], *, tabs: bool) -> Rows:
+def by_header(rows: Rows, columns: Sequence[str]) -> Rows:
+    """Turns lists of cells into dicts, with the first row as their keys."""
     header: list[str] = []
-    for where, cells in read_cells(path, tabs=tabs):
+    for where, cells in rows:
         if not any(map(str.strip, cells)) and not len(cells) == len(header) == 1:
             continue  # A blank row. In a table of one column, "" is a record without text.
         if not header and cells == ["sep=", ""]:
@@ -57,8 +58,8 @@ def read_csv(path: PathLike, columns: Sequence[str], *, tabs: bool) -> Rows:
             yield where, dict(zip(names, cells, strict=True))
 
 
-def read_parquet(path: PathLike, columns: Sequence[str] | None = None) -> Rows:
-    """Reads the given columns, or all of them."""
+def read_parquet(path: PathLike, columns: Sequence[str]) -> Rows:
+    """Reads the given columns, or all if none is given."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -68,11 +69,10 @@ def read_parquet(path: PathLike, columns: Sequence[str] | None = None) -> Rows:
             file = pq.ParquetFile(
                 raw, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
             )
-            require_columns(file.schema_arrow.names, columns or (), str(path))
-            wanted = columns and list(set(columns))
-            batches = file.iter_batches(256, columns=wanted, use_threads=False)
+            require_columns(file.schema_arrow.names, columns, str(path))
+            batches = file.iter_batches(256, columns=[*{*columns}] or None, use_threads=False)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            yield from numbered(rows, path, "row")
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(
                 f"Cannot read {path} as Parquet ({first_line(error)}). Get a whole copy."

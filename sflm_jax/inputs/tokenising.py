@@ -1,8 +1,9 @@
 """Reads and tokenises records for a shard, a block at a time, resuming where it stopped."""
 
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -10,21 +11,24 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.formats import Fragment, Record, Source
+from sflm_jax.inputs.records import Fragment, Record, Source
 from sflm_jax.inputs.shards import Shard
 from sflm_jax.inputs.tokenizer import Tokenizer
 
 _BLOCK_CHARACTERS = 2**21
 _COMMIT_SECONDS = 5.0
+_PIECE = 2**16  # Characters. Longer documents are tokenised in pieces.
+_CONTEXT = 2**9  # Characters on each side of a cut. Text further away is assumed not to matter.
+_UP_TO_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 class Position(NamedTuple):
-    """How far reading has come. A shard keeps it as its `progress`."""
+    """Where reading stopped. A shard keeps it as its `progress`."""
 
     source: int = 0
     records: int = 0  # Records, or fragments of long ones, read from that source.
     documents: int = 0
-    empty: int = 0  # Records left out for want of text.
+    empty: int = 0  # Records left out because they have no text.
 
 
 class Block(NamedTuple):
@@ -53,9 +57,8 @@ def tokenised(
             ids = encoding.result()
             if lost := list(tokenizer.losses(texts, ids)):
                 name, number = places[first := lost[0]]
-                loss = (
-                    f"{name}, record {number}: {tokenizer.describe_loss(texts[first], ids[first])}"
-                )
+                reason = tokenizer.describe_loss(texts[first], ids[first])
+                loss = f"{name}, record {number}: {reason}"
                 if not skip:
                     raise UserError(loss)
                 logging.getLogger(__name__).warning("Leaving out %d, such as %s", len(lost), loss)
@@ -71,13 +74,13 @@ def tokenised(
 
 
 def read_blocks(
+    shard: Shard,
     sources: list[Source],
     read: Callable[[Source], Iterator[Record]],
     limit: int | None,
-    start: Position,
 ) -> Iterator[Block]:
-    """The records from `start` on, in blocks."""
-    first, done, documents, empty = start
+    """The records that the shard does not have yet, in blocks."""
+    first, done, documents, empty = Position(**shard.progress)
     if documents == limit:
         return
     texts: list[str] = []
@@ -103,3 +106,45 @@ def read_blocks(
                 if documents == limit:
                     return
     yield Block(texts, places, Position(len(sources), 0, documents, empty))
+
+
+def cut_documents(tokenizer: Tokenizer, records: Iterable[Record]) -> Iterator[Record]:
+    """Cuts long documents into pieces whose ids, in order, are those of the whole document.
+
+    All but the last piece of a document are Fragments.
+    """
+    rest, inside_document = "", False
+    for (text,) in records:
+        rest = rest if inside_document else tokenizer.lead
+        inside_document = isinstance(text, Fragment)
+        for start in range(0, len(text), _PIECE):
+            rest += text[start : start + _PIECE]
+            while len(rest) > _PIECE + _CONTEXT:
+                cut = _find_cut(tokenizer, rest)
+                yield (Fragment(rest[:cut]),)
+                rest = rest[cut:]
+        if not inside_document:
+            yield (rest,)
+
+
+def _find_cut(tokenizer: Tokenizer, text: str) -> int:
+    """A place near _PIECE where the two sides, tokenised apart, give the ids of both together."""
+    # The tokens of a run such as 1111... depend on where it begins, so start between words.
+    start, end = _last_word_end(text, _PIECE - _CONTEXT), _PIECE + _CONTEXT
+    (whole,) = tokenizer.encode_batch([text[start:end]])
+    nearby = range(_PIECE, _PIECE - _CONTEXT, -1)
+    word_end = _last_word_end(text, _PIECE)
+    for cut in [word_end, *nearby] if word_end in nearby else nearby:
+        (right,) = tokenizer.encode_batch([text[cut:end]])
+        left = whole[: len(whole) - len(right)]
+        if np.array_equal(whole[len(left) :], right) and np.array_equal(
+            left, tokenizer.encode_batch([text[start:cut]])[0]
+        ):
+            return cut
+    # No cut is safe, as inside a huge token or an unknown word. `losses` reports any damage.
+    return _PIECE
+
+
+def _last_word_end(text: str, limit: int) -> int:
+    match = _UP_TO_LAST_WORD_END.match(text, 0, limit)
+    return match.end() if match else 0

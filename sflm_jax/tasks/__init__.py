@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sflm_jax.errors import UserError
 from sflm_jax.options.parts import Registry
 from sflm_jax.tasks.base import Evaluation, Result, Task
 from sflm_jax.tasks.codec import Codec
@@ -12,11 +13,19 @@ from sflm_jax.tasks.text.task import Text
 
 TASKS = Registry("task", "data.task", Task, "text")
 TASKS.update(text=Text, pairs=Pairs, sudoku=Sudoku)
-register = TASKS.register
+
+
+def register(name: str, cls: type[Task]) -> None:
+    """Lets `data.task` choose the class. A codec is saved under the name of its first task."""
+    if (codec := getattr(cls, "codec_class", None)) is None:
+        raise UserError(f"The task {name!r} must be a subclass of Task that sets codec_class.")
+    TASKS.register(name, cls)
+    if not (codec.task in TASKS and TASKS[codec.task].codec_class is codec):
+        codec.task = name
 
 
 def task_from(values: dict[str, Any]) -> Task:
-    """The task that settings choose, by dotted key."""
+    """Builds the task from settings by dotted key."""
     return TASKS.choose(values, TASKS.name_in(values)).make()
 
 

@@ -10,7 +10,7 @@ _CLUES = {"easy": 40, "medium": 35, "hard": 30}
 
 
 def training_data(config: Any) -> tuple[Codec, dict[str, Any], Provenance]:
-    """The model's codec, the settings that make its data again if any do, and its provenance."""
+    """The model's codec, the settings that reproduce its data (if any), and its provenance."""
     tokenizer, length = config["data.tokenizer_name_or_path"], config["model.length"]
     if tokenizer == "sudoku":
         return _sudoku(config, SudokuCodec(size=9, in_place=False, length=length))
@@ -21,7 +21,7 @@ def training_data(config: Any) -> tuple[Codec, dict[str, Any], Provenance]:
         "data.length": length,
         "data.separator": config.get("data.separator", "\\n"),  # A backslash and an n.
     }
-    # They hold out 1% of TinyGSM's rows at random, and not our 1%.
+    # They hold out 1% of TinyGSM's rows at random, which is not our split.
     return task_from(values).codec(), {}, Provenance(unsplit=["tinygsm"] * is_pairs)
 
 

@@ -34,7 +34,7 @@ class Evaluation:
     options: SampleOptions
     fill: Callable[[Any, SampleOptions], Samples]  # `LanguageModel.fill`.
     held_out: Subset | None  # At most `eval.examples` of the validation split.
-    problems: Sequence[Any]  # As many of the task's `read_problems`.
+    problems: Sequence[Any]  # At most `eval.examples` of the task's `read_problems`.
 
     @property
     def codec(self) -> Any:
@@ -69,7 +69,7 @@ class Task:
     # Data
 
     def codec(self) -> Codec:
-        """Made without reading any data."""
+        """An instance of `codec_class`, made without reading any data."""
         raise NotImplementedError
 
     def shard(self, codec: Any, not_data: Folders) -> Shard:
@@ -82,8 +82,8 @@ class Task:
 
     @property
     def name(self) -> str:
-        """Of the data, for messages and saved results."""
-        return repr(self)
+        """The data's name, for messages and saved results."""
+        return type(self).__name__
 
     @property
     def files(self) -> str | None:
@@ -99,8 +99,9 @@ class Task:
         return {}
 
     def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
-        """Makes the examples, or finds them in the cache. `codec` is for a trained model's own."""
-        codec = codec or self.codec()
+        """Makes the examples, or finds them in the cache. A trained model passes its `codec`."""
+        if codec is None and type(codec := self.codec()) is not self.codec_class:
+            raise UserError(f"Set {type(self).__name__}.codec_class to {type(codec).__name__}.")
         return self.prepared(codec, self.shard(codec, not_data))
 
     def prepared(self, codec: Codec, shard: Shard) -> PreparedData:

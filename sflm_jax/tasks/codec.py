@@ -1,10 +1,9 @@
 """A codec: how a task lays out its examples as tokens, reads prompts and shows samples.
 
-A saved model holds its codec, so this is all that it needs to know of its data.
+A model is saved with its codec, and needs nothing else from its task to generate.
 """
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from sflm_jax.errors import UserError
 from sflm_jax.inputs import formats, streams
+from sflm_jax.inputs.records import select
 from sflm_jax.inputs.tokenizer import Ids
 from sflm_jax.tokens import FREE, Vocabulary
 
@@ -47,12 +47,12 @@ class Cells(NamedTuple):
 
 
 class Codec:
-    """Subclasses set `task`, `vocabulary` and `length`, and write `encode`, `decode`, `to_dict`."""
+    """Subclasses set `vocabulary` and `length`, and write `encode`, `decode` and `to_dict`."""
 
-    task: ClassVar[str]  # Saved with a model, to find this class again.
+    task: ClassVar[str] = "unregistered"  # Set by `register`. A saved model finds its codec by it.
     needs_prompt: ClassVar[bool] = True  # Whether samples to show start from held-out prompts.
     fixed_length: ClassVar[bool] = True  # Whether a sample cannot be shorter than an example.
-    solves: ClassVar[bool] = False  # Whether a sample's text is a puzzle's solution, for `solve`.
+    solves: ClassVar[bool] = False  # Whether a sample's text solves its prompt, for `lm.solve`.
     example_call: ClassVar[str] = 'lm.generate(["The"]).text'  # For an export's model card.
     vocabulary: Vocabulary
     length: int
@@ -69,7 +69,7 @@ class Codec:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        """The keywords that make this codec again, as JSON values."""
+        """The constructor's keywords, as JSON values."""
         raise NotImplementedError
 
     @classmethod
@@ -123,13 +123,11 @@ class Codec:
 
     def read_prompts(self, path: str) -> list[tuple[str, str]]:
         """(place, prompt) for each line of a file, or for each row of a table's `prompt` column."""
-        if formats.is_plain(path):
-            name, text = read_plain(path)
-            formats.check_plain(text, name, "prompt")
-            lines = enumerate(text.split("\n"), 1)
-            return [(f"{name}, line {number}", line) for number, line in lines if line.strip()]
-        rows = formats.read_rows(path, ["prompt"])
-        prompts = [(place, formats.select(row, ["prompt"], place)[0]) for place, row in rows]
+        file = streams.STDIN if path == "-" else path
+        if formats.is_plain(file):
+            return [row for row in formats.read_lines(file, "prompt") if row[1].strip()]
+        rows = formats.read_rows(file, ["prompt"])
+        prompts = [(place, select(row, ["prompt"], place)[0]) for place, row in rows]
         for place in (place for place, prompt in prompts if not prompt.strip()):
             raise UserError(
                 f"{place}: 'prompt' is null or empty. Fill it in or remove the row. For samples "
@@ -180,12 +178,3 @@ def padded(row: list[int], length: int) -> Int[np.ndarray, " l"]:
             f"It has {len(row)} tokens, but a sample has only {length} positions. Shorten it."
         )
     return np.array(row + [FREE] * (length - len(row)), np.int32)
-
-
-def read_plain(path: str) -> tuple[str, str]:
-    """A file's name for messages, and its text. "-" is standard input."""
-    name = "Standard input" if path == "-" else path
-    with (
-        streams.as_text(sys.stdin.buffer, name) if path == "-" else streams.open_text(path) as file
-    ):
-        return name, file.read()

@@ -1,6 +1,6 @@
 """How metrics are named and printed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,10 @@ _DECIMALS = {
     "perplexity_bound": 2,
 }
 _PERCENTAGES = ("accuracy", "validity")
-_NOT_PRINTED = ("_low", "_high", "passes", "tokens_per_second", "grad_norm", "learning_rate")
-# Counts of answers that were marked wrong for another reason than their content.
-CAUSES = {
-    "too_long": "questions too long for the model",
-    "cut_off": "answers cut off by the model's length",
-    "unsupported": "programs that the sandbox cannot run",
-    "barred": "programs with an import or builtin that the paper's rules bar",
-}
+_NOT_PRINTED = ("passes", "tokens_per_second", "grad_norm", "learning_rate")
+
+NOTES: list[Callable[[dict[str, Any]], Iterable[str]]] = []
+"""Tasks add functions that return remarks on the metrics, which are printed after the figures."""
 
 
 def accuracy(correct: Sequence[bool] | np.ndarray) -> dict[str, float]:
@@ -36,13 +32,12 @@ def accuracy(correct: Sequence[bool] | np.ndarray) -> dict[str, float]:
 
 def summary(metrics: dict[str, Any]) -> str:
     """The figures on one line, with their 95% intervals. Integer counts are omitted."""
+    hidden = {*_NOT_PRINTED, *(name + end for name in metrics for end in ("_low", "_high"))}
     figures = ", ".join(
         f"{name.replace('_', ' ')} "
         + intervals.describe(metrics, name, _DECIMALS.get(name, 4), percent=name in _PERCENTAGES)
         for name in sorted(_DECIMALS | metrics, key=lambda name: name == "loss")
-        if isinstance(metrics.get(name), float) and not name.endswith(_NOT_PRINTED)
+        if isinstance(metrics.get(name), float) and name not in hidden
     )
-    notes = [f"{cause}: {metrics[key]:,.0f}" for key, cause in CAUSES.items() if metrics.get(key)]
-    if metrics.get("judged_tokens") == 0:
-        notes.append("no generative perplexity: the samples hold no text")
+    notes = [note for remarks in NOTES for note in remarks(metrics)]
     return "; ".join(filter(None, [figures, *notes]))

@@ -34,7 +34,7 @@ class PreparedData:
 
     @functools.cached_property
     def seen(self) -> Seen:
-        """What a model sees by training on this."""
+        """The hashes of the training split."""
         cache = self.directory.parent
         if len(self.train) * self.codec.length <= _MOST_UNCACHED or not os.access(cache, os.W_OK):
             return self.train.seen()

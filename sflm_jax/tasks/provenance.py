@@ -1,4 +1,4 @@
-"""What a model was trained on, and which examples are therefore held out from it."""
+"""Records what a model was trained on, and which examples are therefore held out from it."""
 
 import contextlib
 import dataclasses
@@ -20,13 +20,15 @@ from sflm_jax.tasks.base import Folders, Task
 from sflm_jax.tasks.codec import Codec
 from sflm_jax.tasks.prepared import PreparedData
 
+_JSON_FIELDS = ("fingerprint", "name", "task", "complete", "unsplit")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Provenance:
     # By the data's fingerprint. It includes what the model's source and teacher have seen.
     seen: dict[str, Seen] = dataclasses.field(default_factory=dict)
-    fingerprint: str | None = None  # Of the data of the model's own run.
-    name: str | None = None  # Of that data.
+    fingerprint: str | None = None  # Identifies the data of the model's own run.
+    name: str | None = None  # The name of that data.
     task: str | None = None
     complete: bool = False  # Whether data that matches no hash is sure to be new to the model.
     # Data sets that it was trained on under a split that we cannot make again.
@@ -35,7 +37,7 @@ class Provenance:
     unhashed: Task | None = None
 
     def after(self, task: Task, prepared: PreparedData) -> Self:
-        """Once the model has been trained on this data too."""
+        """The provenance after training on this data too."""
         name = task.name
         this = Provenance(
             seen={prepared.fingerprint: prepared.seen},
@@ -51,7 +53,7 @@ class Provenance:
         )
 
     def joined(self, other: "Provenance") -> Self:
-        """Of a model that has also learned from the other's data."""
+        """The provenance of a model that has also learned from the other's data."""
         # One task's hashes do not recognise the examples of another.
         comparable = len({self.task, other.task} - {None}) < 2
         return dataclasses.replace(
@@ -62,11 +64,15 @@ class Provenance:
             unsplit=sorted({*self.unsplit, *other.unsplit}),
         )
 
-    def recovered(self, codec: Codec, cache_dir: str | None) -> Self:
-        """With the hashes that its file lacks, if the data can be had without a download."""
+    def recovered(
+        self, codec: Codec, cache_dir: str | None, at_hand: PreparedData | None = None
+    ) -> Self:
+        """Adds the hashes that an older file lacks, if the data is available without a download."""
         if self.unhashed is None:
             return self
         task = dataclasses.replace(self.unhashed, cache_dir=cache_dir)
+        if at_hand and at_hand.fingerprint == self.fingerprint:
+            return self.after(task, at_hand)
         with contextlib.suppress(UserError):
             if not is_remote(task.files or ""):
                 return self.after(task, self.own_data(task, codec, ()))
@@ -89,28 +95,25 @@ class Provenance:
 
     def to_bytes(self) -> bytes:
         """A safetensors file."""
-        about: dict[str, Any] = {key: getattr(self, key) for key in _DESCRIBED}
-        about["limits"] = {key: seen.limit for key, seen in self.seen.items()}
+        metadata: dict[str, Any] = {key: getattr(self, key) for key in _JSON_FIELDS}
+        metadata["limits"] = {key: seen.limit for key, seen in self.seen.items()}
         arrays = {
             f"{key}.{name}": getattr(seen, name)
             for key, seen in self.seen.items()
             for name in Seen.ARRAYS
         }
-        arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        arrays["about"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
         return safetensors.numpy.save(arrays)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         arrays = safetensors.numpy.load(content)
-        about = json.loads(arrays["about"].tobytes())
+        metadata = json.loads(arrays["about"].tobytes())
         seen = {
             key: Seen(**{name: arrays[f"{key}.{name}"] for name in Seen.ARRAYS}, limit=limit)
-            for key, limit in about.pop("limits").items()
+            for key, limit in metadata.pop("limits").items()
         }
-        return cls(seen=seen, **about)
-
-
-_DESCRIBED = ("fingerprint", "name", "task", "complete", "unsplit")
+        return cls(seen=seen, **metadata)
 
 
 class HeldOut(NamedTuple):

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from etils import epath
@@ -14,6 +15,7 @@ from sflm_jax import UserError, data, main, sweep, tasks
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.trained import Trained
 from sflm_jax.evaluation.evaluator import EvalSettings, Evaluator
+from sflm_jax.inputs.shards import Shard
 from sflm_jax.samplers import SampleOptions, Sampler
 from sflm_jax.tasks.provenance import Provenance
 
@@ -84,6 +86,12 @@ def test_only_unseen_puzzles_are_held_out_whatever_the_data_settings(sudoku, rou
         split = held_out(model=model, overrides=overrides).split
         solutions = {solution for _, solution in puzzles_of(sudoku, split)}
         assert len(solutions) == 150 and not solutions & known
+
+
+def test_evaluating_an_old_run_verifies_its_shard_once(sudoku):
+    with mock.patch.object(Shard, "_is_intact", autospec=True, return_value=True) as verify:
+        assert len(held_out(workdir="run").split) == 4
+    assert verify.call_count == 1
 
 
 def test_training_puzzles_in_a_file_are_left_out_and_counted(sudoku, tmp_path, capsys):

@@ -21,7 +21,7 @@ import pytest
 from sflm_jax import data, tasks
 from sflm_jax.commands import sample as sample_mode
 from sflm_jax.errors import TransientError, UserError
-from sflm_jax.inputs import formats, json_files, streams, text_files
+from sflm_jax.inputs import formats, json_files, streams
 from sflm_jax.inputs.sources import read_records
 
 TEXTS = ['He said, "no"; twice.', "naïve\t流れ 🙂", "two\n\nparagraphs", "007", "N/A", "a\u2028b"]
@@ -123,7 +123,7 @@ def test_documents_end_at_boundary_lines_wherever_the_reads_fall(saved, monkeypa
             else:
                 documents[-1] += line + "\n"
         expected = [(d.lstrip("\n").rstrip(),) for d in documents if d.strip()] or [("",)]
-        monkeypatch.setattr(text_files, "_FRAGMENT_CHARACTERS", rng.choice([1, 5, 17, 64, 2**16]))
+        monkeypatch.setattr(formats, "_FRAGMENT_CHARACTERS", rng.choice([1, 5, 17, 64, 2**16]))
         assert list(read_records(saved("a.txt", text), ["text"])) == expected
 
 

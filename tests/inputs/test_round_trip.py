@@ -13,7 +13,7 @@ import tokenizers
 
 from sflm_jax import data, tasks
 from sflm_jax.errors import UserError
-from sflm_jax.inputs import cutting, tokenising
+from sflm_jax.inputs import tokenising
 from sflm_jax.inputs.records import Fragment
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
 from sflm_jax.tokens import FREE
@@ -232,8 +232,8 @@ def test_unigram_spells_its_special_tokens_as_text():
 
 @pytest.mark.parametrize("name", [*ANY_TEXT, "t5", "bert"])
 def test_a_long_document_has_the_ids_of_the_whole_wherever_it_was_split(name, monkeypatch):
-    monkeypatch.setattr(cutting, "_PIECE", 701)
-    monkeypatch.setattr(cutting, "_CONTEXT", 128)
+    monkeypatch.setattr(tokenising, "_PIECE", 701)
+    monkeypatch.setattr(tokenising, "_CONTEXT", 128)
     rng = random.Random(2)
     texts = [" ".join(rng.choices(["The", "quick", "brown", "fox,", "yes!"], k=2000))]
     if name != "bert":
@@ -245,7 +245,7 @@ def test_a_long_document_has_the_ids_of_the_whole_wherever_it_was_split(name, mo
     for text in texts:
         cuts = sorted(rng.sample(range(len(text)), 9))
         records = [(Fragment(text[a:b]),) for a, b in zip([0, *cuts], cuts, strict=False)]
-        found = cutting.pieces(tokenizer(name), [*records, (text[cuts[-1] :],)])
+        found = tokenising.cut_documents(tokenizer(name), [*records, (text[cuts[-1] :],)])
         pieces = [piece for (piece,) in found]
         assert max(map(len, pieces)) <= 701 + 128
         assert [type(piece) for piece in pieces] == [Fragment] * (len(pieces) - 1) + [str]

@@ -17,7 +17,7 @@ from sflm_jax import data, tasks
 from sflm_jax.errors import UserError
 from sflm_jax.tasks.sudoku.codec import SudokuCodec
 from sflm_jax.tasks.sudoku.puzzles import format_grid, read_solved_puzzles
-from sflm_jax.tasks.sudoku.rules import is_valid, solve
+from sflm_jax.tasks.sudoku.rules import is_valid, search, to_array, to_boards
 from sflm_jax.tokens import FREE
 
 SHARED = Path(__file__).parents[3] / "shared/data/sudoku"
@@ -76,6 +76,11 @@ def paper_puzzle(size, clues, seed):
             if count_solutions() > 1:
                 grid[cell] = solution[cell]
     return grid, solution
+
+
+def solve(puzzle):
+    solution = search(to_boards(to_array(puzzle)[None]))[:, 0]
+    return "".join(str(bit.bit_length()) for bit in solution.tolist()) if solution.all() else None
 
 
 def settings(cache, **sudoku):

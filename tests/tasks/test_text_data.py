@@ -18,7 +18,7 @@ import tokenizers
 
 from sflm_jax import data, tasks
 from sflm_jax.errors import UserError
-from sflm_jax.inputs import cutting, shards, text_files, tokenising
+from sflm_jax.inputs import formats, shards, tokenising
 from sflm_jax.inputs.sources import read_records
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM-135M"
@@ -109,8 +109,8 @@ def test_a_single_document_is_split_by_share(prepare, tmp_path):
 def test_a_long_file_read_in_fragments_gives_the_tokens_of_the_whole(
     prepare, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(text_files, "_FRAGMENT_CHARACTERS", 64)
-    monkeypatch.setattr(cutting, "_PIECE", 1100)
+    monkeypatch.setattr(formats, "_FRAGMENT_CHARACTERS", 64)
+    monkeypatch.setattr(tokenising, "_PIECE", 1100)
     text = " ".join(documents()).replace("|>", "|>,")  # Alone on a line, it would end a document.
     (path := tmp_path / "book.txt").write_text(text, encoding="utf-8")
     prepared = prepare(path, tokenizer=GPT2, length=3, max_documents=1)
@@ -244,11 +244,11 @@ def start_job(chosen, after_append):
     """Prepares in another process, in small blocks, running a statement after each write."""
     script = f"""
 import os, signal, time
-from sflm_jax.inputs import cutting, shards, text_files, tokenising
+from sflm_jax.inputs import formats, shards, tokenising
 from sflm_jax.tasks import Text
-cutting._PIECE, cutting._CONTEXT = 100, 20
+tokenising._PIECE, tokenising._CONTEXT = 100, 20
 tokenising._BLOCK_CHARACTERS, tokenising._COMMIT_SECONDS = 200, 0
-text_files._FRAGMENT_CHARACTERS = 64
+formats._FRAGMENT_CHARACTERS = 64
 append, writes = shards.Shard.append, 0
 def counted(shard, name, values):
     global writes

@@ -1,13 +1,14 @@
 """The base of the tasks whose records are read from files and tokenised."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.formats import Source
-from sflm_jax.inputs.selection import NotData, training_sources
+from sflm_jax.inputs.records import Source
+from sflm_jax.inputs.selection import training_sources
 from sflm_jax.inputs.shards import Shard, cached, digest
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
 from sflm_jax.options.parts import Unused, option
@@ -25,7 +26,7 @@ class Corpus(Task):
     max_documents: Positive | None = option(None, "data.max_documents")  # Read only the first N.
 
     def records(self) -> Iterable[tuple[str, ...]]:
-        """Override it to generate the records, (document,) or (prompt, answer), not read them."""
+        """Override it to generate the data, as tuples (document,) or (prompt, answer)."""
         raise NotImplementedError
 
     def recipe(self, codec: Any) -> list[Any]:
@@ -72,15 +73,21 @@ class Corpus(Task):
         return shard
 
     def _sources(self, not_data: Folders) -> list[Source]:
-        if self.is_generated:  # Known by their content, so an edit never finds a stale shard.
+        if self.is_generated:  # Identified by content, so an edit never finds a stale shard.
             records = list(self.records())
-            if not all(isinstance(r, tuple) and {*map(type, r)} == {str} for r in records):
-                raise UserError(f"{self.name}.records() must yield tuples of strings.")
-            return [Source(name=self.name, identity=digest(records), read=lambda _: iter(records))]
+            return [
+                Source(self.name, digest(repr(records)), functools.partial(self._checked, records))
+            ]
         if not self.path:
-            raise UserError(
-                "There is no data to read. Name it with --config.data.path=FILE_OR_FOLDER."
-            )
-        evaluated = [self.problem_file] if self.problem_file else []
-        others = NotData(folders=[*not_data, self.cache], evaluated=evaluated)
-        return training_sources(self.path, others)
+            raise UserError("There is no data to read. Set --config.data.path=FILE_OR_FOLDER.")
+        return training_sources(self.path, [*not_data, self.cache], self.problem_file)
+
+    def _checked(self, records: list[Any], columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
+        for record in records:
+            parts = record if isinstance(record, tuple) else ()
+            if len(parts) != len(columns) or not all(isinstance(part, str) for part in parts):
+                raise UserError(
+                    f"{self.name}.records() gave {record!r:.60}. Give tuples of {len(columns)} "
+                    "string(s)."
+                )
+            yield record

@@ -1,17 +1,12 @@
 """Runs untrusted Python in Monty, an interpreter with no files, environment or network."""
 
 import builtins
-import collections
 import contextlib
 import dataclasses
-import datetime
-import decimal
 import functools
-import itertools
-import math
+import importlib
 import os
 import re
-import statistics
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,10 +23,8 @@ MAX_WORKERS = 8
 
 _REAL_MODULES = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sympy"}
 # The modules that Monty has in part and that arithmetic is likely to use, and their types.
-_MODULES = {
-    module.__name__: module
-    for module in (builtins, collections, datetime, decimal, functools, itertools, math, statistics)
-}
+_PARTIAL = "builtins collections datetime decimal functools itertools math statistics"
+_MODULES = {name: importlib.import_module(name) for name in _PARTIAL.split()}
 _TYPES = {name: kind for module in _MODULES.values() for name, kind in vars(module).items()}
 
 

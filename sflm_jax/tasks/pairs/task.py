@@ -4,15 +4,16 @@ import dataclasses
 import itertools
 import logging
 import zlib
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.formats import Source
-from sflm_jax.inputs.seen import Hashes
+from sflm_jax.inputs.records import Source
+from sflm_jax.inputs.seen import Hashes, hash_spans
 from sflm_jax.inputs.shards import Shard
-from sflm_jax.inputs.tokenising import Block, Position, read_blocks, tokenised
+from sflm_jax.inputs.splits import Batch, Indices, Split
+from sflm_jax.inputs.tokenising import Block, read_blocks, tokenised
 from sflm_jax.options.parts import Unused, option
 from sflm_jax.options.ranges import Seed
 from sflm_jax.samplers import SampleOptions
@@ -21,30 +22,53 @@ from sflm_jax.tasks.codec import Codec
 from sflm_jax.tasks.corpus.task import Corpus
 from sflm_jax.tasks.pairs import word_problems
 from sflm_jax.tasks.pairs.codec import PairsCodec
-from sflm_jax.tasks.pairs.splits import PairsSplit
 from sflm_jax.tasks.prepared import PreparedData
+
+
+class PairsSplit(Split):
+    def __init__(self, codec: PairsCodec, stream: np.ndarray, ends: np.ndarray) -> None:
+        self._codec, self._stream, self._ends = codec, stream, ends.reshape(-1, 2)
+        self._separator = np.array(codec.encode(codec.separator), np.int32)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def take(self, indices: Indices) -> Batch:
+        indices = np.asarray(indices, int)
+        middles, ends = self._ends[indices].T
+        starts = np.where(indices % len(self), self._ends[indices % len(self) - 1, 1], 0)
+        tokenizer, length = self._codec.tokenizer, self._codec.length
+        tokens = np.full((len(indices), length), tokenizer.pad, np.int32)
+        boundary = np.array([tokenizer.boundary])
+        for row, start, middle, end in zip(tokens, starts, middles, ends, strict=True):
+            prompt, answer = self._stream[start:middle], self._stream[middle:end]
+            ids = np.concatenate([boundary, prompt, self._separator, answer, boundary])
+            row[: len(ids)] = ids
+        prompt_lengths = 1 + middles - starts + len(self._separator)
+        return Batch(tokens, np.arange(length) >= prompt_lengths[:, None])
+
+    def hashes(self) -> Hashes:
+        """Only prompts are hashed: another answer does not make a prompt new."""
+        starts = np.append(0, self._ends[:, 1])[:-1]
+        return hash_spans(self._stream, starts, self._ends[:, 0])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pairs(Corpus):
-    codec_class = PairsCodec
+    codec_class: ClassVar[type[PairsCodec]] = PairsCodec
 
     prompt_column: str = option("question", "data.prompt_column")
     answer_column: str = option("answer", "data.answer_column")
     separator: str = option("\n", "data.separator")  # Stands between prompt and answer.
-    skip_unspellable: bool = option(False, "data.skip_unspellable")  # What the tokenizer changes.
+    skip_unspellable: bool = option(False, "data.skip_unspellable")  # Else they are refused.
     seed: Seed = option(42, "data.seed")  # Picks the held-out prompts.
     gsm8k: str | None = option(None, "eval.gsm8k")  # A source with `question` and `answer` columns.
     prose: bool = option(True, "eval.prose")  # False counts only programs, as in the paper.
 
     def codec(self) -> PairsCodec:
         tokenizer = self.load_tokenizer()
-        codec = PairsCodec(
-            tokenizer=tokenizer,
-            length=self.length,
-            separator=self.separator,
-            one_document=bool(tokenizer.lead),
-        )
+        layout: dict[str, Any] = {"length": self.length, "separator": self.separator}
+        codec = self.codec_class(tokenizer=tokenizer, one_document=bool(tokenizer.lead), **layout)
         try:
             codec.encode(codec.separator)
         except UserError as error:
@@ -66,6 +90,7 @@ class Pairs(Corpus):
         """Writes each split's `tokens`, prompts and answers in turn, and their `ends`."""
         tokenizer, columns = codec.tokenizer, [self.prompt_column, self.answer_column]
         room = codec.length - len(codec.encode_prompt("")) - 1
+        most_characters = room * tokenizer.longest
 
         def laid_out(block: Block) -> Block:
             texts: list[str] = []
@@ -74,8 +99,7 @@ class Pairs(Corpus):
                 texts += parts if len(parts[0]) + len(parts[1]) <= most_characters else ("", "")
             return block._replace(texts=texts)
 
-        most_characters, start = room * tokenizer.longest, Position(**shard.progress)
-        blocks = read_blocks(sources, lambda file: file.read(columns), self.max_documents, start)
+        blocks = read_blocks(shard, sources, lambda file: file.read(columns), self.max_documents)
         blocks, skip = map(laid_out, blocks), self.skip_unspellable
         for texts, ids in tokenised(shard, tokenizer, blocks, len(sources), skip):
             lengths = np.fromiter(map(len, ids), "<i8")
@@ -85,9 +109,8 @@ class Pairs(Corpus):
             held_out = hashes / 2**32 < self.validation_share
             for split, chosen in [("train", ~held_out), ("validation", held_out)]:
                 kept = np.repeat(chosen & fits, 2)
-                shard.append(
-                    f"{split}.ends", lengths[kept].cumsum() + shard.count(f"{split}.tokens")
-                )
+                ends = lengths[kept].cumsum() + shard.count(f"{split}.tokens")
+                shard.append(f"{split}.ends", ends)
                 shard.append(f"{split}.tokens", tokenizer.pack(list(itertools.compress(ids, kept))))
 
     def splits(self, codec: PairsCodec, shard: Shard) -> tuple[PairsSplit, PairsSplit]:

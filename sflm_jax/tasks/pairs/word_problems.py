@@ -15,6 +15,17 @@ from sflm_jax.tasks.base import Evaluation, Result
 from sflm_jax.tasks.pairs import gsm8k
 from sflm_jax.tasks.pairs.codec import PairsCodec
 
+# Counts of answers that were marked wrong for another reason than their content.
+_CAUSES = {
+    "too_long": "questions too long for the model",
+    "cut_off": "answers cut off by the model's length",
+    "unsupported": "programs that the sandbox cannot run",
+    "barred": "programs with an import or builtin that the paper's rules bar",
+}
+figures.NOTES.append(
+    lambda metrics: [f"{why}: {metrics[k]:,.0f}" for k, why in _CAUSES.items() if metrics.get(k)]
+)
+
 
 def read(path: str, codec: PairsCodec) -> tuple[list[tuple[str, ...]], Hashes]:
     """Each (question, answer), and the hashes of the questions."""
@@ -34,11 +45,9 @@ def prompts(
     codec: PairsCodec, problems: Sequence[tuple[str, ...]], options: SampleOptions
 ) -> list[list[int]]:
     """Each question's ids, cut to a sample's length. Refuses problems that cannot be scored."""
-    for _, answer in problems:
+    length, rows = options.length or codec.length, []
+    for question, answer in problems:
         gsm8k.gold(answer)
-    length = options.length or codec.length
-    rows = []
-    for question, _ in problems:
         try:
             rows.append(codec.encode_prompt(question))
         except UserError as error:
@@ -65,10 +74,8 @@ def score(evaluation: Evaluation, *, prose: bool = True) -> Result:
     outputs = [_answer_text(tokenizer, row) for row in rows]
     verdicts = gsm8k.grade(outputs, [answer for _, answer in problems], prose=prose)
 
-    samples = []
-    for (question, answer), row, output, verdict in zip(
-        problems, rows, outputs, verdicts, strict=True
-    ):
+    samples, tries = [], zip(problems, rows, outputs, verdicts, strict=True)
+    for (question, answer), row, output, verdict in tries:
         ended = tokenizer.boundary in row or tokenizer.pad in row
         if not (ended or gsm8k.is_program(output) or gsm8k.stated(output)):
             # The last number of unfinished prose is only a step on the way.
@@ -79,7 +86,7 @@ def score(evaluation: Evaluation, *, prose: bool = True) -> Result:
             | dataclasses.asdict(verdict)
             | {"too_long": not row, "cut_off": bool(row) and not ended and verdict.value is None}
         )
-    causes = {cause: sum(bool(sample[cause]) for sample in samples) for cause in figures.CAUSES}
+    causes = {cause: sum(bool(sample[cause]) for sample in samples) for cause in _CAUSES}
     return Result(figures.accuracy([bool(x["correct"]) for x in samples]) | causes, samples)
 
 

@@ -4,15 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sflm_jax.inputs import formats
+from sflm_jax.inputs.streams import STDIN
 from sflm_jax.inputs.tokenizer import Ids
-from sflm_jax.tasks.codec import UNWRITTEN, Cells, Codec, read_plain
-from sflm_jax.tasks.sudoku.puzzles import (
-    format_grid,
-    parse_puzzle,
-    puzzles_in_file,
-    puzzles_in_lines,
-)
+from sflm_jax.tasks.codec import UNWRITTEN, Cells, Codec
+from sflm_jax.tasks.sudoku import puzzles
 from sflm_jax.tasks.sudoku.rules import BOX_SHAPES, is_valid, to_array
 from sflm_jax.tokens import FREE, Vocabulary
 
@@ -37,21 +32,21 @@ class SudokuCodec(Codec):
         self.length = length or self._start + self._grid_length
 
     def encode(self, text: str) -> list[int]:
-        return self._grids(to_array(parse_puzzle(text, self.size))[None])[0].tolist()
+        return self._grids(to_array(puzzles.parse_puzzle(text, self.size))[None])[0].tolist()
 
     def encode_prompt(self, text: str) -> list[int]:
         if self.in_place:
             return [token or FREE for token in self.encode(text)]
         return [self.vocabulary.bos, *self.encode(text), self.vocabulary.bos]
 
-    def examples(self, puzzles: np.ndarray, solutions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def examples(self, clues: np.ndarray, solutions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and mask for grids of digits with shape [batch, cells]."""
         if self.in_place:
-            return self._grids(solutions), puzzles == 0
-        bos = np.full((len(puzzles), 1), self.vocabulary.bos, np.int32)
-        tokens = np.hstack([bos, self._grids(puzzles), bos, self._grids(solutions)])
+            return self._grids(solutions), clues == 0
+        bos = np.full((len(clues), 1), self.vocabulary.bos, np.int32)
+        tokens = np.hstack([bos, self._grids(clues), bos, self._grids(solutions)])
         mask = np.arange(self.length) >= self._start
-        return tokens, np.tile(mask, (len(puzzles), 1))
+        return tokens, np.tile(mask, (len(clues), 1))
 
     def decode(self, ids: Ids, *, special: bool = False) -> str:
         """The digits of an example's solution, with 0 where a token is missing or no digit."""
@@ -64,13 +59,11 @@ class SudokuCodec(Codec):
         return {"size": self.size, "in_place": self.in_place, "length": self.length}
 
     def check_prompt(self, text: str, place: str) -> None:
-        puzzles_in_lines(text.splitlines(), self.size, place)  # Refuses a full grid.
+        puzzles.in_lines(text.splitlines(), self.size, place)  # Refuses a full grid.
 
     def read_prompts(self, path: str) -> list[tuple[str, str]]:
-        if not formats.is_plain(path):
-            return [puzzle[:2] for puzzle in puzzles_in_file(path, self.size)]
-        name, text = read_plain(path)
-        return [puzzle[:2] for puzzle in puzzles_in_lines(text.split("\n"), self.size, name)]
+        found = puzzles.in_file(STDIN if path == "-" else path, self.size)
+        return [(puzzle.place, puzzle.clues) for puzzle in found]
 
     def prompt_text(self, row: np.ndarray) -> str:
         """The clues, with 0 for a blank."""
@@ -79,20 +72,17 @@ class SudokuCodec(Codec):
     def describe(self, row: np.ndarray, text: str, source: str) -> str:
         puzzle = self.prompt_text(row)
         title = f"A {source} puzzle, {'solved' if is_valid(puzzle, text) else 'not solved'}:"
-        lines = zip(*(format_grid(digits).splitlines() for digits in (puzzle, text)), strict=True)
+        lines = zip(*(puzzles.format_grid(x).splitlines() for x in (puzzle, text)), strict=True)
         return "\n".join([title, *(f"{left}     {right}" for left, right in lines)])
 
     def cells(self, row: np.ndarray, frames: np.ndarray, confidence: np.ndarray) -> Cells:
-        (height, width), lines = BOX_SHAPES[self.size], range(self.size)
+        height, width = BOX_SHAPES[self.size]
+        squares = np.ndindex(self.size, self.size)
         return Cells(
             text=[list(self.decode(frame).replace("0", UNWRITTEN)) for frame in frames],
             confidence=confidence.take(self.places, -1, mode="clip"),
             given=to_array(self.prompt_text(row)) > 0,
-            classes=[
-                " top" * (y % height == 0) + " left" * (x % width == 0)
-                for y in lines
-                for x in lines
-            ],
+            classes=[" top" * (y % height == 0) + " left" * (x % width == 0) for y, x in squares],
             columns=self.size,
         )
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from sflm_jax.errors import UserError
 from sflm_jax.inputs import formats
+from sflm_jax.inputs.records import numbered
 from sflm_jax.inputs.streams import open_text
 from sflm_jax.runtime.paths import PathLike
 from sflm_jax.tasks.sudoku import rules
@@ -36,7 +37,7 @@ class Puzzle(NamedTuple):
 
 def parse_puzzle(text: str, size: int) -> str:
     """The digits of the one puzzle in `text`, with 0 for a blank. A lone grid may be full."""
-    found = list(_grids(_numbered(text.splitlines(), "The puzzle"), size))
+    found = list(_grids(numbered(text.splitlines(), "The puzzle"), size))
     grids = [grid for _, grids in found for grid in grids]
     if len(grids) > 1:
         grids = [puzzle.clues for puzzle in _paired(found, size)]
@@ -47,12 +48,12 @@ def parse_puzzle(text: str, size: int) -> str:
 
 def read_puzzles(path: PathLike, size: int) -> list[tuple[str, str | None]]:
     """Every puzzle in a file, with its solution where the file gives one."""
-    return [puzzle[1:] for puzzle in puzzles_in_file(path, size)]
+    return [puzzle[1:] for puzzle in in_file(path, size)]
 
 
 def read_solved_puzzles(path: PathLike, size: int) -> list[tuple[str, str]]:
     """Each distinct puzzle in a file with its only solution, so that exact match is a fair test."""
-    puzzles, places = puzzles_in_file(path, size), dict[str, str]()
+    puzzles, places = in_file(path, size), dict[str, str]()
     for place, clues, _ in puzzles:
         if size**2 - clues.count("0") < _FEWEST_CLUES[size]:  # The search could take very long.
             raise _not_unique(place, "several solutions, or none")
@@ -66,16 +67,16 @@ def read_solved_puzzles(path: PathLike, size: int) -> list[tuple[str, str]]:
     return list(zip(distinct, solutions, strict=True))
 
 
-def puzzles_in_lines(lines: Iterable[str], size: int, name: str) -> list[Puzzle]:
-    return _paired(_grids(_numbered(lines, name), size), size)
+def in_lines(lines: Iterable[str], size: int, name: str) -> list[Puzzle]:
+    return _paired(_grids(numbered(lines, name), size), size)
 
 
-def puzzles_in_file(path: PathLike, size: int) -> list[Puzzle]:
+def in_file(path: PathLike, size: int) -> list[Puzzle]:
     if formats.is_plain(path):
         with open_text(path) as lines:
-            puzzles = puzzles_in_lines(lines, size, str(path))
+            puzzles = in_lines(lines, size, str(path))
     else:
-        rows = ((place, _as_line(row, size)) for place, row in formats.read_values(path))
+        rows = ((place, _as_line(row, size)) for place, row in formats.read_rows(path))
         header = formats.format_of(path) in ("csv", "tsv")
         puzzles = _paired(_grids(rows, size, titles=header, table=True), size)
     if not puzzles:
@@ -100,10 +101,6 @@ def _hint(size: int) -> str:
         f"{size}, with the digits 1 to {size} and . or 0 for a blank. Begin a comment with '# '. "
         "In a spreadsheet, format the cells as text, or it rounds them and drops leading zeros."
     )
-
-
-def _numbered(lines: Iterable[str], name: str) -> Iterator[tuple[str, str]]:
-    return ((f"{name}, line {number}", line) for number, line in enumerate(lines, 1))
 
 
 def _as_line(row: Any, size: int) -> str:

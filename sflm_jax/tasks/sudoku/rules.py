@@ -79,12 +79,6 @@ def apply_symmetries(grids: np.ndarray, draws: np.ndarray) -> np.ndarray:
     return np.take_along_axis(labels, np.take_along_axis(grids, cells, 2), 2)
 
 
-def solve(puzzle: str) -> str | None:
-    """A solution of the puzzle, or None if it has none."""
-    solution = search(to_boards(to_array(puzzle)[None]))[:, 0]
-    return "".join(str(bit.bit_length()) for bit in solution.tolist()) if solution.all() else None
-
-
 def search(boards: np.ndarray) -> np.ndarray:
     """One solution for each board, or a column of zeros where there is none."""
     solutions = np.zeros_like(boards)

@@ -1,7 +1,8 @@
 """The task of Sudoku: generated puzzles, scored by exact match."""
 
 import dataclasses
-from typing import Any, Literal
+import functools
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class SudokuSplit(Split):
         return self._batch(rules.apply_symmetries(self.grids[indices], draws))
 
     def hashes(self) -> Hashes:
-        """Of the solutions."""
+        """Only solutions are hashed: other clues do not make a solution new."""
         starts = np.arange(len(self)) * self.codec.size**2
         return hash_spans(self.grids[:, 1].ravel(), starts, starts + self.codec.size**2)
 
@@ -45,7 +46,7 @@ class SudokuSplit(Split):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sudoku(Task):
-    codec_class = SudokuCodec
+    codec_class: ClassVar[type[SudokuCodec]] = SudokuCodec
 
     size: Literal[4, 6, 9] = 9  # Cells in a row.
     clues: Positive = 30  # A puzzle keeps more if removing another would allow a second solution.
@@ -57,7 +58,7 @@ class Sudoku(Task):
     puzzles: str | None = option(None, "eval.puzzles")  # A file to solve in place of the held-out.
 
     def codec(self) -> SudokuCodec:
-        return SudokuCodec(size=self.size, in_place=self.in_place)
+        return self.codec_class(size=self.size, in_place=self.in_place)
 
     @property
     def name(self) -> str:
@@ -71,12 +72,8 @@ class Sudoku(Task):
 
     def shard(self, codec: SudokuCodec, not_data: Folders) -> Shard:
         recipe = [self.size, self.clues, self.train_puzzles + self.validation_puzzles, self.seed]
-        return cached(
-            self.cache,
-            codec.task,
-            recipe,
-            lambda shard: shard.append("grids", generator.generate(*recipe)),
-        )
+        grids = functools.partial(generator.generate, *recipe)
+        return cached(self.cache, codec.task, recipe, lambda shard: shard.append("grids", grids()))
 
     def splits(self, codec: SudokuCodec, shard: Shard) -> tuple[Split, Split]:
         train, reserved = np.split(shard["grids"], [self.train_puzzles * 2 * codec.size**2])
@@ -120,10 +117,8 @@ class Sudoku(Task):
             return Result({})
         # Every token counts, as in the paper: a wrong row separator spoils a right grid.
         exact = (out.tokens == examples.tokens).all(1).tolist()
-        puzzles, solutions = (
-            map(codec.prompt_text, out.templates),
-            map(codec.decode, examples.tokens),
-        )
+        puzzles = map(codec.prompt_text, out.templates)
+        solutions = map(codec.decode, examples.tokens)
         samples = [
             {"puzzle": p, "solution": s, "output": o, "correct": e, "valid": rules.is_valid(p, o)}
             for p, s, o, e in zip(puzzles, solutions, out.text, exact, strict=True)

@@ -106,7 +106,7 @@ class TextSplit(PackedText):
         return lines[:, characters >= _SHORTEST_LINE]
 
     def _documents(self) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and ends of those that lie in this split, if only in part."""
+        """The starts and ends of the documents that overlap this split."""
         first, last = np.searchsorted(self.ends, [self.start + 1, self.stop])
         ends = self.ends[first : last + 1]
         return np.append(self.ends[first - 1] if first else 0, ends[:-1]), ends

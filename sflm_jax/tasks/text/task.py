@@ -4,18 +4,18 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs import cutting
-from sflm_jax.inputs.formats import Fragment, Record, Source
+from sflm_jax.inputs.records import Fragment, Record, Source
 from sflm_jax.inputs.shards import Shard, cached
-from sflm_jax.inputs.tokenising import Position, read_blocks, tokenised
+from sflm_jax.inputs.tokenising import cut_documents, read_blocks, tokenised
 from sflm_jax.options.parts import Unused, option
 from sflm_jax.options.ranges import NonNegativeFloat, Positive, Share
 from sflm_jax.samplers import SampleOptions
+from sflm_jax.tasks import figures
 from sflm_jax.tasks.base import Evaluation, Folders, Result
 from sflm_jax.tasks.codec import Codec
 from sflm_jax.tasks.corpus.task import Corpus
@@ -25,11 +25,13 @@ from sflm_jax.tasks.text.codec import TextCodec
 from sflm_jax.tasks.text.splits import TextSplit, is_one_phrase
 
 _FILTERED_AT_ONCE = 2**24  # Tokens.
+_NO_TEXT = "no generative perplexity: the samples hold no text"
+figures.NOTES.append(lambda metrics: [_NO_TEXT] if metrics.get("judged_tokens") == 0 else [])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(Corpus):
-    codec_class = TextCodec
+    codec_class: ClassVar[type[TextCodec]] = TextCodec
 
     text_column: str = option("text", "data.text_column")
     # Holds out only the last N documents, if they are less than `validation_share`.
@@ -42,13 +44,11 @@ class Text(Corpus):
     steps: tuple[Positive, ...] = option((), "eval.steps")
 
     def codec(self) -> TextCodec:
-        return TextCodec(tokenizer=self.load_tokenizer(), length=self.length)
+        return self.codec_class(tokenizer=self.load_tokenizer(), length=self.length)
 
     def unused(self, training: bool) -> Unused:
-        judged = ("samples", "temperatures", "steps") * (not self.judge)
-        unused = dict.fromkeys(
-            judged, "it needs a judge: --config.eval.judge=openai-community/gpt2"
-        )
+        reason = "it needs a judge: --config.eval.judge=openai-community/gpt2"
+        unused = {} if self.judge else dict.fromkeys(["samples", "temperatures", "steps"], reason)
         unused |= {} if training else {"prompt_rate": "it is for training"}
         return super().unused(training) | unused
 
@@ -60,9 +60,9 @@ class Text(Corpus):
         tokenizer, eos = codec.tokenizer, np.array([codec.tokenizer.boundary])
 
         def read(source: Source) -> Iterator[Record]:
-            return cutting.pieces(tokenizer, source.read([self.text_column]))
+            return cut_documents(tokenizer, source.read([self.text_column]))
 
-        blocks = read_blocks(sources, read, self.max_documents, Position(**shard.progress))
+        blocks = read_blocks(shard, sources, read, self.max_documents)
         for texts, encoded in tokenised(shard, tokenizer, blocks, len(sources)):
             parts, ends, end = [], [], shard.count("tokens")
             for text, ids in zip(texts, encoded, strict=True):
@@ -114,7 +114,7 @@ class Text(Corpus):
                 shard.append("ends", ends + shard.count("tokens"))
                 shard.append("tokens", train.tokens[start:stop][kept])
 
-        shard = cached(self.cache, "text", [prepared.fingerprint], write)
+        shard = cached(self.cache, prepared.codec.task, [prepared.fingerprint], write)
         left = shard.progress["cut"]
         if left < max(0.75 * train.stop, prepared.codec.length):
             return prepared
