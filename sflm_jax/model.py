@@ -92,7 +92,8 @@ class LanguageModel:
         keys = SAMPLERS.option_keys(name)
         named = {keys.get(word, f"sample.{word}"): value for word, value in keywords.items()}
         known = parsing.values_of(SampleOptions, "sample.") | SAMPLERS.defaults()
-        parsing.check_keys(named, known.keys() - {SAMPLERS.key})
+        words = [key.removeprefix("sample.") for key in known if key != SAMPLERS.key]
+        parsing.check_keys([key.removeprefix("sample.") for key in named], words)
         values = SAMPLERS.passed_on(saved) | recipes.expand(named) | {SAMPLERS.key: name}
         options = SampleOptions.from_values(values, self.method)
         refuse_unused(named, SAMPLERS.unused(values, name) | options.unused(self.method, named))

@@ -124,7 +124,7 @@ def test_a_model_that_knows_nothing_has_a_bound_near_the_vocabulary_size(name):
     [
         ("11", {}, "must be a list"),
         ([1, 2], {}, "Prompt 0 is 1"),
-        ([[], [1] * 25], {}, "Prompt 1 has 25 tokens.* 24"),
+        ([[], [1] * 25], {}, "Prompt 1: It has 25 tokens.* 24"),
         ([[12]], {}, "holds 12.* 0 to 11"),
         ([[-1]], {}, "holds -1"),
         ([[1.5]], {}, "holds 1.5"),
@@ -133,6 +133,7 @@ def test_a_model_that_knows_nothing_has_a_bound_near_the_vocabulary_size(name):
         ([[]], {"velocity": "top1"}, "'exact' or 'stochastic'"),
         ([[]], {"topk": 1}, "Did you mean top_k"),
         ([[]], {"length": 25}, "from 2 to 24"),
+        ([[]], {"length": 23}, "cannot shorten"),
         ([[]], {"initial": np.zeros((1, 24, 3))}, r"should be \(1, 24, 32\)"),
     ],
 )

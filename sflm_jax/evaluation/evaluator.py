@@ -23,7 +23,7 @@ class EvalSettings:
     every: Positive | None = None  # Steps between evaluations. There is always one at the end.
     examples: Positive | None = None  # At most this many examples or problems.
     validation: bool = True  # Whether to compute the loss on the held-out data.
-    metrics: tuple[str, ...] = ()  # Users' own, by name.
+    metrics: tuple[str, ...] = ()  # Names given to `evaluation.register`.
 
     def needs_data(self, task: Task) -> bool:
         return self.validation or bool(self.metrics) or task.scores_held_out
@@ -43,7 +43,7 @@ class Evaluator:
     ) -> None:
         self.settings, self.task, self.options = settings, task, options
         self.scored: list[Scored] = []
-        self.losses: ExampleLosses | None = None  # Of the latest call.
+        self.losses: ExampleLosses | None = None  # From the latest call.
         self.sampled = False  # Whether a call has generated anything.
         self._left_out: dict[str, int] = {}
         self._held_out = None
@@ -54,10 +54,9 @@ class Evaluator:
             self._held_out = held_out.split.spread(settings.examples)
             whose = "" if held_out.own or not provenance.name else " (not the model's own data)"
             name, count = f"the validation split of {held_out.name}{whose}", len(self._held_out)
-            self.scored.append(
-                Scored(name, held_out.fingerprint, count, held_out.left_out, provenance.complete)
-            )
-            self._left_out["validation_left_out"] = held_out.left_out if count else 0
+            left_out, known = held_out.left_out, provenance.complete
+            self.scored.append(Scored(name, held_out.fingerprint, count, left_out, known))
+            self._left_out["validation_left_out"] = left_out if count else 0
         path = task.problem_file
         self._problems = self._read_problems(path, codec, provenance) if path else []
         task.check_scoring(codec, self._problems, options)
@@ -87,9 +86,8 @@ class Evaluator:
         found, samples = self.task.score(evaluation)
         found = found | {key: count for key, count in self._left_out.items() if count}
         if self._held_out and self.settings.validation:
-            self.losses = example_losses(
-                lm, self._held_out, self.options.seed, self.options.batch_size
-            )
+            seed, batch_size = self.options.seed, self.options.batch_size
+            self.losses = example_losses(lm, self._held_out, seed, batch_size)
             found |= mean_loss(self.losses, lm.method.perplexity_key)
         for name in self.settings.metrics:
             if name in {*found, "step", "loss"}:

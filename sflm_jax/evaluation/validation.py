@@ -18,7 +18,7 @@ from sflm_jax.runtime import devices, sharding
 class ExampleLosses(NamedTuple):
     alphas: Float[np.ndarray, " n"]
     sums: Float[np.ndarray, " n"]
-    counts: Int[np.ndarray, " n"]  # Of the positions that each sum runs over.
+    counts: Int[np.ndarray, " n"]  # How many positions each sum covers.
 
 
 def example_losses(

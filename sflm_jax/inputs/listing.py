@@ -39,7 +39,7 @@ def list_files(path: str, skipped: Collection[PathLike] = ()) -> tuple[bool, dic
     except OSError as error:
         reason = "it is a broken link" if os.path.islink(error.filename) else error.strerror
         raise UserError(
-            f"Cannot read {error.filename}, which is part of {path}: {reason}. Mend or remove it, "
+            f"Cannot read {error.filename}, which is part of {path}: {reason}. Fix or remove it, "
             "or name the other files with a glob."
         ) from error
 

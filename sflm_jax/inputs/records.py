@@ -1,9 +1,8 @@
 """Records: the text in chosen columns of one row, and the sources that give them."""
 
-import dataclasses
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sflm_jax.errors import UserError
 
@@ -13,8 +12,7 @@ Rows = Iterator[tuple[str, Any]]  # Each row with its place, such as "a.csv, lin
 MAX_CHARACTERS = 2**30  # In a JSON line, a JSON array or a CSV cell, which are read whole.
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     name: str  # The path of its file.
     identity: str  # Changes whenever the content may have.
     read: Callable[[Sequence[str]], Iterator[Record]]  # Takes the names of the columns.

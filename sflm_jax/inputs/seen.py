@@ -27,11 +27,11 @@ def _no_hashes() -> Hashes:
 class Seen:
     """The hashes of one training set. The arrays are sorted."""
 
-    examples: Hashes  # Of whole examples, or of the part that a task identifies them by.
+    examples: Hashes  # Of whole examples, or of the part that identifies each.
     passages: Hashes = dataclasses.field(default_factory=_no_hashes)
     boilerplate: Hashes = dataclasses.field(default_factory=_no_hashes)  # Frequent passages, lines.
     limit: int = 0  # Passages are sampled by keeping the hashes up to this value.
-    excused: Hashes = dataclasses.field(default_factory=_no_hashes)  # Not overlap. Never stored.
+    excused: Hashes = dataclasses.field(default_factory=_no_hashes)  # Matches to ignore; not saved.
 
     ARRAYS = ("examples", "passages", "boilerplate")
 

@@ -1,7 +1,6 @@
 """Chooses which of a path's files are trained on: no test files, and no file twice."""
 
 import collections
-import dataclasses
 import filecmp
 import functools
 import itertools
@@ -91,7 +90,4 @@ def _without_copies(sources: list[Source]) -> list[Source]:
             _log.warning("Leaving out %s, a copy of %s.", sources[index].name, first.name)
         return records or iter(())
 
-    return [
-        dataclasses.replace(source, read=functools.partial(read, index))
-        for index, source in enumerate(sources)
-    ]
+    return [x._replace(read=functools.partial(read, i)) for i, x in enumerate(sources)]

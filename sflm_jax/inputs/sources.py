@@ -48,15 +48,13 @@ def _data_files(path: str, found: list[str]) -> list[str]:
     others = [file for file in found if not is_data_file(file)]
     suffixes = [os.path.splitext(file)[1] for file in others]
     commonest = statistics.mode(filter(None, [*suffixes, ".md"]))
-    way_out = (
-        f"Name other kinds with a glob, such as '{os.path.join(path, '**', '*' + commonest)}'."
-    )
+    pattern = os.path.join(path, "**", f"*{commonest}")
+    way_out = f"Name other kinds with a glob, such as '{pattern}'."
     if not (files := list(filter(is_data_file, found))):
         raise UserError(f"{path} holds no .txt, .jsonl or .parquet file. {way_out}")
     if others:
-        logging.getLogger(__name__).warning(
-            "Leaving out %d file(s), such as %s. %s", len(others), others[0], way_out
-        )
+        message = "Leaving out %d file(s), such as %s. %s"
+        logging.getLogger(__name__).warning(message, len(others), others[0], way_out)
     return files
 
 

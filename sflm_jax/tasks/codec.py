@@ -105,10 +105,10 @@ class Codec:
         return found
 
     def sample_length(self, asked: int | None) -> int:
-        if asked not in (None, self.length) and self.fixed_length:
-            raise UserError(f"sample.length cannot shorten a sample of {self.task}. Unset it.")
         if not 2 <= (length := asked or self.length) <= self.length:
             raise UserError(f"length={length} must be from 2 to {self.length}, as trained.")
+        if length < self.length and self.fixed_length:
+            raise UserError(f"sample.length cannot shorten a sample of {self.task}. Unset it.")
         return length
 
     def template(self, items: Items, length: int) -> Template:
@@ -165,10 +165,8 @@ class Codec:
 
     def cells(self, row: np.ndarray, frames: np.ndarray, confidence: np.ndarray) -> Cells:
         """For the viewer. `frames` has the tokens at each step, with FREE where none is written."""
-        text = [
-            [self.decode([x], special=True) if x != FREE else UNWRITTEN for x in frame]
-            for frame in frames
-        ]
+        words = {x: self.decode([x], special=True) for x in {*frames.ravel().tolist()} - {FREE}}
+        text = [[words.get(x, UNWRITTEN) for x in frame] for frame in frames.tolist()]
         return Cells(text, confidence, row != FREE)
 
 

@@ -1,4 +1,4 @@
-"""95% intervals over the choice of examples, and how figures are printed with them."""
+"""95% confidence intervals over the examples, and their printed form."""
 
 import math
 import statistics
@@ -87,6 +87,4 @@ def describe(metrics: Mapping[str, Any], name: str, decimals: int, *, percent: b
         return formatted(value, decimals)
     while formatted(low, decimals) == formatted(high, decimals) and decimals < _MAX_DECIMALS:
         decimals += 1
-    return (
-        f"{formatted(value, decimals)} ({formatted(low, decimals)} to {formatted(high, decimals)})"
-    )
+    return "{} ({} to {})".format(*(formatted(x, decimals) for x in (value, low, high)))

@@ -12,7 +12,7 @@ from sflm_jax.tasks.codec import Codec
 
 @dataclasses.dataclass(frozen=True)
 class Samples:
-    """One entry for each prompt, the prompt included. In a notebook it shows itself."""
+    """One entry for each prompt, the prompt included. A notebook displays it as HTML."""
 
     text: list[str]
     tokens: Int[np.ndarray, "b l"]
@@ -26,7 +26,7 @@ class Samples:
         return viewer.page("Samples", self.fragment())
 
     def fragment(self, total: int | None = None) -> str:
-        """HTML of the first samples, which says how many there are in `total`."""
+        """The first samples as HTML, with a note of the `total` count if some are left out."""
         if not self.text:
             return "<p>No samples.</p>"
         final = self.tokens[: viewer.MOST_SHOWN, None]
@@ -34,12 +34,8 @@ class Samples:
         # Once every sample is decided, the frames only repeat.
         count = min(self.passes[: len(final)].max() + 1, tokens.shape[1])
         steps = np.linspace(0, count - 1, min(count, viewer.MOST_FRAMES)).round().astype(int)
-        samples = [
-            self.codec.cells(
-                self.templates[i], *(np.asarray(x[i, steps]) for x in (tokens, confidence))
-            )
-            for i in range(len(final))
-        ]
+        frames = (np.asarray(x[: len(final), steps]) for x in (tokens, confidence))
+        samples = list(map(self.codec.cells, self.templates, *frames))
         recorded = self.trajectory is not None
         return viewer.fragment(samples, (steps + 1).tolist(), total or len(self.text), recorded)
 

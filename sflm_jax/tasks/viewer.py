@@ -53,12 +53,11 @@ def fragment(samples: Sequence[Cells], steps: list[int], total: int, recorded: b
 
 def _last_frame(cells: Cells, percent: list[list[int]]) -> str:
     classes = cells.classes or itertools.repeat("")
+    each_cell = zip(cells.text[-1], percent[-1], cells.given, classes, strict=False)
     spans = "".join(
         f'<span class="{"given" if given else "free"}{extra}" style="--sure:{sure}">'
         f"{html.escape(word)}</span>"
-        for word, sure, given, extra in zip(
-            cells.text[-1], percent[-1], cells.given, classes, strict=False
-        )
+        for word, sure, given, extra in each_cell
     )
     style = f'class="grid" style="--size:{cells.columns}"' if cells.columns else 'class="text"'
     return f"<div {style}>{spans}</div>"

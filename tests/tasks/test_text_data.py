@@ -132,13 +132,14 @@ def test_bad_settings_are_explained(prepare, docs, pairs, tmp_path):
         (docs, {"tokenizer": "not a hub name"}, "Cannot get the tokenizer"),
         (docs, {"cache_dir": str(docs)}, "Cannot write"),
         (docs, {"cache_dir": "scheme://bucket"}, "local folder"),
-        (docs, {"task": "sudoku"}, "data.path would have no effect"),
         (pairs, {"task": "pairs", "length": 4}, "0 of the 300 pairs"),
         (pairs, {"task": "pairs", "validation_share": 0}, "holds out none"),
         (pairs, {"task": "pairs", "prompt_rate": 0.5}, "an option of data.task=text"),
     ]:
         with pytest.raises(UserError, match=message):
             prepare(path, **options)
+    with pytest.raises(UserError, match=r"data\.path would have no effect"):
+        data.DataSettings(task="sudoku", path=docs)
 
 
 def test_pairs_are_laid_out_padded_and_split_by_question(prepare, pairs, monkeypatch):

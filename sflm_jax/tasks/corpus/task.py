@@ -1,13 +1,12 @@
 """The base of the tasks whose records are read from files and tokenised."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.records import Source
+from sflm_jax.inputs.records import Record, Source
 from sflm_jax.inputs.selection import training_sources
 from sflm_jax.inputs.shards import Shard, cached, digest
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
@@ -25,7 +24,7 @@ class Corpus(Task):
     validation_share: BelowOne = option(0.05, "data.validation_share")  # Of tokens, or of prompts.
     max_documents: Positive | None = option(None, "data.max_documents")  # Read only the first N.
 
-    def records(self) -> Iterable[tuple[str, ...]]:
+    def records(self) -> Iterable[Record]:
         """Override it to generate the data, as tuples (document,) or (prompt, answer)."""
         raise NotImplementedError
 
@@ -73,21 +72,22 @@ class Corpus(Task):
         return shard
 
     def _sources(self, not_data: Folders) -> list[Source]:
-        if self.is_generated:  # Identified by content, so an edit never finds a stale shard.
-            records = list(self.records())
-            return [
-                Source(self.name, digest(repr(records)), functools.partial(self._checked, records))
-            ]
+        if self.is_generated:
+            return [self._generated_source()]
         if not self.path:
             raise UserError("There is no data to read. Set --config.data.path=FILE_OR_FOLDER.")
         return training_sources(self.path, [*not_data, self.cache], self.problem_file)
 
-    def _checked(self, records: list[Any], columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-        for record in records:
-            parts = record if isinstance(record, tuple) else ()
-            if len(parts) != len(columns) or not all(isinstance(part, str) for part in parts):
-                raise UserError(
-                    f"{self.name}.records() gave {record!r:.60}. Give tuples of {len(columns)} "
-                    "string(s)."
-                )
-            yield record
+    def _generated_source(self) -> Source:
+        records = list(self.records())
+
+        def read(columns: Sequence[str]) -> Iterator[Record]:
+            for record in records:
+                parts = record if isinstance(record, tuple) else ()
+                if len(parts) != len(columns) or not all(isinstance(x, str) for x in parts):
+                    wanted = f"Give tuples of {len(columns)} string(s)."
+                    raise UserError(f"{self.name}.records() gave {record!r:.60}. {wanted}")
+            return iter(records)
+
+        # Identified by content, so an edit never finds a stale shard.
+        return Source(self.name, digest(repr(records)), read)

@@ -60,7 +60,7 @@ class Pairs(Corpus):
     prompt_column: str = option("question", "data.prompt_column")
     answer_column: str = option("answer", "data.answer_column")
     separator: str = option("\n", "data.separator")  # Stands between prompt and answer.
-    skip_unspellable: bool = option(False, "data.skip_unspellable")  # Else they are refused.
+    skip_unspellable: bool = option(False, "data.skip_unspellable")  # Or refuse such pairs.
     seed: Seed = option(42, "data.seed")  # Picks the held-out prompts.
     gsm8k: str | None = option(None, "eval.gsm8k")  # A source with `question` and `answer` columns.
     prose: bool = option(True, "eval.prose")  # False counts only programs, as in the paper.

@@ -1,4 +1,4 @@
-"""Sudoku puzzles as people write them down."""
+"""Parses Sudoku puzzles in the many forms that people write them in."""
 
 import json
 import logging
@@ -110,9 +110,7 @@ def _as_line(row: Any, size: int) -> str:
         row = [v for k, v in row.items() if not named or k in ("puzzle", "prompt", "solution")]
         row = row if any(row) else [None]  # An empty record is no blank line.
     values = row if isinstance(row, list) else [row]
-    texts = (
-        value if isinstance(value, str) else json.dumps(value, default=str) for value in values
-    )
+    texts = (x if isinstance(x, str) else json.dumps(x, default=str) for x in values)
     return ",".join(_drawn_grid(text, size) or text for text in texts)
 
 
@@ -199,14 +197,14 @@ def _paired(found: Iterable[tuple[str, list[str]]], size: int) -> list[Puzzle]:
             if any(len(set(digits)) < len(digits) for digits in given):
                 raise UserError(
                     f"{place}: {clues} has no solution, as a digit occurs twice in a row, column "
-                    "or box. Mend or remove it."
+                    "or box. Fix or remove it."
                 )
             puzzles.append(Puzzle(place, clues, None))
         for full in (grid for grid in grids if "0" not in grid):
             if not puzzles or puzzles[-1].solution or not is_valid(puzzles[-1].clues, full):
                 raise UserError(
                     f"{place}: {full} has no blanks, so it is no puzzle, and it does not solve an "
-                    "unsolved one beside or just before it. Mend or remove it."
+                    "unsolved one beside or just before it. Fix or remove it."
                 )
             puzzles[-1] = puzzles[-1]._replace(solution=full)
     return puzzles
@@ -231,5 +229,5 @@ def _only_solutions(puzzles: list[str], places: list[str]) -> list[str]:
 def _not_unique(place: str, solutions: str) -> UserError:
     return UserError(
         f"{place}: the puzzle has {solutions}, but accuracy compares with exactly one. "
-        "Mend or remove it."
+        "Fix or remove it."
     )

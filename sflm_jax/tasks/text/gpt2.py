@@ -1,8 +1,8 @@
-"""GPT-2 for scoring: the hub's files in, next-token losses out, all in float32."""
+"""GPT-2's forward pass in float32, to compute next-token losses from the hub's files."""
 
-import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +29,31 @@ _ARCHITECTURE = {
 Weights = dict[str, Array]  # Under the names that the hub's files use.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class GPT2:
-    tokenizer: Encoder
-    eos: int
-    context: int
-    heads: int
-    outer: Weights = dataclasses.field(repr=False)  # Embeddings and the last norm.
-    blocks: list[Weights] = dataclasses.field(repr=False)
+    """A model of the GPT-2 family, from a local folder or else from the Hugging Face hub."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            config = json.loads(_find(name, "config.json").read_text())
+            for key, supported in _ARCHITECTURE.items():
+                if config.get(key, supported) != supported:
+                    raise UserError(f"its {key} is {config[key]!r}, not {supported!r}")
+            saved = to_format_1(_find(name, "tokenizer.json").read_text("utf-8"))
+            self.tokenizer = Encoder(json.loads(saved), match_special=True)
+            if self.tokenizer.library.get_vocab_size() > config["vocab_size"]:
+                raise UserError("its tokenizer has more tokens than its embedding table")
+            # `outer` holds the embeddings and the last norm.
+            self.outer, self.blocks = _read_weights(_find(name, "model.safetensors"), config)
+            self.eos, self.heads = config["eos_token_id"], config["n_head"]
+            self.context = config["n_positions"]
+        except (ValueError, KeyError, safetensors.SafetensorError) as error:
+            cause = f"its config.json lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise UserError(
+                f"Cannot load the judge {name!r}: {cause.rstrip('.')}.\nName a GPT-2 model on the "
+                f"Hugging Face hub, or a folder that holds its {', '.join(FILES)}. On a machine "
+                "with a network, this makes one: hf download openai-community/gpt2-large "
+                f"{' '.join(FILES)} --local-dir gpt2-large"
+            ) from error
 
     def next_token_nll(self, tokens: Int[Array, "b l"]) -> Float[Array, "b l-1"]:
         """-ln p(token | those before it). Attention is causal, so right padding is harmless."""
@@ -47,37 +64,6 @@ class GPT2:
             for block in self.blocks:
                 hidden = _block(block, hidden, self.heads)
             return _head_nll(self.outer, hidden, jnp.roll(tokens, -1, axis=1))[:, :-1]
-
-
-def load(name: str) -> GPT2:
-    """Reads a model of the GPT-2 family from a local folder or else from the Hugging Face hub."""
-    try:
-        config = json.loads(_find(name, "config.json").read_text())
-        for key, supported in _ARCHITECTURE.items():
-            if config.get(key, supported) != supported:
-                raise UserError(f"its {key} is {config[key]!r}, not {supported!r}")
-        saved = to_format_1(_find(name, "tokenizer.json").read_text("utf-8"))
-        tokenizer = Encoder(json.loads(saved), match_special=True)
-        if tokenizer.library.get_vocab_size() > config["vocab_size"]:
-            raise UserError("its tokenizer has more tokens than its embedding table")
-        outer, blocks = _read_weights(_find(name, "model.safetensors"), config)
-        return GPT2(
-            tokenizer=tokenizer,
-            eos=config["eos_token_id"],
-            context=config["n_positions"],
-            heads=config["n_head"],
-            outer=outer,
-            blocks=blocks,
-        )
-    except (ValueError, KeyError, safetensors.SafetensorError) as error:
-        cause = f"its config.json lacks {error}" if isinstance(error, KeyError) else str(error)
-        cause = cause.rstrip(".")
-        raise UserError(
-            f"Cannot load the judge {name!r}: {cause}.\nName a GPT-2 model on the Hugging Face "
-            f"hub, or a folder that holds its {', '.join(FILES)}. On a machine with a network, "
-            f"this makes one: hf download openai-community/gpt2-large {' '.join(FILES)} "
-            "--local-dir gpt2-large"
-        ) from error
 
 
 def _find(name: str, file: str) -> Path:
@@ -112,15 +98,17 @@ def _read_weights(path: Path, config: dict) -> tuple[Weights, list[Weights]]:
     with safetensors.safe_open(path, "flax") as file:
         stored = {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118
 
-        def read(key: str, shape: tuple[int, ...]) -> Array:
-            if key not in stored or (weight := file.get_tensor(stored[key])).shape != shape:
-                raise UserError(f"its weights have no {key} of shape {shape}")
-            return weight.astype(jnp.float32)
+        def read(prefix: str, shapes: dict[str, Any]) -> Weights:
+            weights = {}
+            for key, shape in shapes.items():
+                name = prefix + key
+                if name not in stored or (weight := file.get_tensor(stored[name])).shape != shape:
+                    raise UserError(f"its weights have no {name} of shape {shape}")
+                weights[key] = weight.astype(jnp.float32)
+            return weights
 
-        return {key: read(key, shape) for key, shape in outer_shapes.items()}, [
-            {key: read(f"h.{index}.{key}", shape) for key, shape in block_shapes.items()}
-            for index in range(config["n_layer"])
-        ]
+        outer = read("", outer_shapes)
+        return outer, [read(f"h.{index}.", block_shapes) for index in range(config["n_layer"])]
 
 
 def _norm(weights: Weights, name: str, x: Float[Array, "b l d"]) -> Float[Array, "b l d"]:

@@ -49,7 +49,7 @@ class Judge:
 
     def __init__(self, name: str = "openai-community/gpt2-large") -> None:
         self.name = name
-        self.model = gpt2.load(name)
+        self.model = gpt2.GPT2(name)
 
     def score(self, texts: Sequence[str], batch_size: int = 4) -> Scores:
         """Scores each text alone, cut to the judge's context. `judged_text` makes the texts."""
@@ -84,9 +84,7 @@ class Judge:
         return Scores(nll=nll, targets=np.array([mask.sum() for mask in masks], int))
 
 
-def summarise(
-    scores: Scores, token_rows: Sequence[Sequence[int]] | Int[np.ndarray, "texts length"]
-) -> dict[str, float]:
+def summarise(scores: Scores, token_rows: Sequence[Ids] | np.ndarray) -> dict[str, float]:
     """exp(total NLL / total targets) with its 95% interval, and the mean unigram entropy.
 
     `token_rows` holds the same samples as the generating model's own ids, special ones included.
@@ -114,8 +112,8 @@ def summarise(
     }
 
 
-def unigram_entropy(rows: Sequence[Sequence[int]] | Int[np.ndarray, "texts length"]) -> float:
-    """Of each row's own token frequencies, in nats, averaged over the rows."""
+def unigram_entropy(rows: Sequence[Ids] | np.ndarray) -> float:
+    """The entropy of each row's token frequencies, in nats, averaged over the rows."""
     shares = (np.unique_counts(np.asarray(row)).counts / len(row) for row in rows)
     return float(np.mean([share @ np.log(1 / share) for share in shares]))
 

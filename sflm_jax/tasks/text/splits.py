@@ -94,9 +94,8 @@ class TextSplit(PackedText):
         is_break[tokenizer.boundary] = True
         lengths = np.fromiter(map(len, tokenizer.spellings), int)
         blocks = range(0, len(tokens) + 1, _BLOCK)
-        ends = np.concatenate(
-            [i + np.flatnonzero(is_break[tokens[i : i + _BLOCK]]) for i in blocks]
-        )
+        breaks = [i + np.flatnonzero(is_break[tokens[i : i + _BLOCK]]) for i in blocks]
+        ends = np.concatenate(breaks)
         lines = np.stack([np.append(0, ends + 1)[:-1], ends])
         # A line's first tokens suffice to tell, since each spells at least one character.
         characters = np.zeros(len(ends), int)
