@@ -1,7 +1,6 @@
 """The task of Sudoku: generated puzzles, scored by exact match."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -72,8 +71,11 @@ class Sudoku(Task):
 
     def shard(self, codec: SudokuCodec, not_data: Folders) -> Shard:
         recipe = [self.size, self.clues, self.train_puzzles + self.validation_puzzles, self.seed]
-        grids = functools.partial(generator.generate, *recipe)
-        return cached(self.cache, codec.task, recipe, lambda shard: shard.append("grids", grids()))
+
+        def write(shard: Shard) -> None:
+            shard.append("grids", generator.generate(*recipe))
+
+        return cached(self.cache, codec.task, recipe, write)
 
     def splits(self, codec: SudokuCodec, shard: Shard) -> tuple[Split, Split]:
         train, reserved = np.split(shard["grids"], [self.train_puzzles * 2 * codec.size**2])
