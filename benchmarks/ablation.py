@@ -165,11 +165,11 @@ def main(argv: list[str] | None = None) -> int:
             tokenizer = small_tokenizer(args.corpus, folder / "tokenizer.json")
             source = {"data.path": args.corpus, "data.tokenizer": tokenizer}
             study = study._replace(base=study.base | source)
-        flags = (_VALIDATION if args.validation else {}) | flags
         if not (rows := [row for row in study.rows if args.only in row.name]):
             raise UserError(f"No row's name holds {args.only!r}.")
         each = [study.base | study.runs[row.run] | study.evaluation | row.sampler for row in rows]
         sweep.check_overrides(study.config, each, flags)
+        flags = (_VALIDATION if args.validation else {}) | flags
         first = 1 if args.validation else study.first_seed
         results = [
             (row, [measure(study, row, first + n, folder, flags) for n in range(row.seeds)])

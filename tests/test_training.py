@@ -73,6 +73,8 @@ def assert_learns_two_words(tmp_path, name, **overrides):
         **LEARNING,
         **overrides,
     )
+    if name != "text":  # That config chooses its own method.
+        settings = {key: x for key, x in settings.items() if not key.startswith("method.sflm.")}
     lm = sflm_jax.train(name, tmp_path / "run", settings)
     assert lm.generate(["ab", "ABC"], steps=8, temperature=0).text == words
 
@@ -161,7 +163,7 @@ def test_micro_batches_and_remat_do_not_change_the_run(whole, tmp_path):
         ({"method__name": "duo"}, r"method_name|method.name='duo'"),
         ({"train__batch_size": 16}, "train.batch_size=16"),
         ({"data__tokenizer": "openai-community/gpt2"}, "other data: .*data.tokenizer="),
-        ({"train__init_from": str(REFERENCE / "duo.ckpt")}, "train.init_from="),
+        ({"train__init_from": str(REFERENCE / "sflm_dit.ckpt")}, "train.init_from="),
         ({"train__steps": 5}, "at step 12, past train.steps=5"),
     ],
 )
@@ -430,14 +432,14 @@ def test_a_profile_a_report_and_wandb_leave_the_run_as_it_was(whole, tmp_path, m
         (["--config.train.steps=0"], "greater than 0"),
         (["--config.train.steps"], "needs a value"),
         (["--config.optimizer.learning_rate=nan"], "finite"),
-        (["--config.model.backbone=mlp"], "'dit' or 'sarch'"),
+        (["--config.model.backbone=mlp"], "no backbone 'mlp'; choose from dit, sarch"),
         (["--config.model.heads=5"], "multiple of twice model.heads=5"),
         (["--config.method.name=sedd"], "no method 'sedd'"),
         (["--config.method.sflm.alpha_min=0.9"], "alpha_min=0.9 must be below"),
         (["--config.data.path=nowhere.txt"], "no file at nowhere.txt"),
         (["--config.data.path=None"], "--config.data.path="),
         (["--config.data.path={folder}/empty.txt"], "holds no text"),
-        (["--config.eval.gsm8k=x.jsonl"], "for the pairs task"),
+        (["--config.eval.gsm8k=x.jsonl"], "an option of data.task=pairs, not of text"),
         (["--config.mesh.fsdp=3"], "must divide"),
         (["--config=nothing.py"], "no config nothing.py"),
         (["--config={folder}/typo.py"], "line 3"),
@@ -461,7 +463,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(whole, tmp_path, capsys, 
     (tmp_path / "typo.py").write_text(
         "import sflm_jax\ndef get_config():\n    sflm_jax.default_config().train.step = 1"
     )
-    command = ["--config=text", f"--workdir={tmp_path / 'run'}", *flags(tiny(tmp_path))]
+    command = ["--config=text", f"--workdir={tmp_path / 'run'}", *flags(tiny(whole.parent))]
     before = snapshot(tmp_path)
     assert main.main(command + [a.format(folder=tmp_path, whole=whole) for a in arguments]) == 1
     last = capsys.readouterr().err.strip().rpartition("Error: ")
