@@ -30,7 +30,7 @@ def evaluate(
     folder, trained = job.folder, Trained(job, model)
     settings, task = trained.settings, trained.settings.task
     needs_data = settings.eval.needs_data(task)
-    read = ["eval.", "mesh.", *["data."] * needs_data]
+    read = ["eval.", "mesh.", "data.cache_dir", *["data."] * needs_data]
     trained.refuse_unread([*read, "sample."], ["sample.count", "eval.every"])
     lm = trained.open()
     trained.refuse_idle_changes(lm, samples=True, loss=settings.eval.validation)

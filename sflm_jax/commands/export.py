@@ -19,7 +19,7 @@ def export(
 
 def export_job(job: Job, model: paths.PathLike | None, destination: paths.PathLike) -> None:
     trained = Trained(job, model, ema=True)
-    trained.refuse_unread(["sample."], ["sample.ema"])
+    trained.refuse_unread(["sample.", "data.cache_dir"], ["sample.ema"])
     ema, raw = trained.stored, read_model(trained.source, ema=False)
     if ema.step != raw.step:
         raise UserError("The run saved a checkpoint while it was being exported. Try again.")

@@ -62,7 +62,7 @@ class Trained:
             raise UserError(f"{self.source} has model.heads={heads}, which cannot change.")
         job.refuse_unused(values)
         for key in sorted(named.keys() & own.keys() - flags.keys()):
-            if named[key] != (value := settings.values.get(key, named[key])):
+            if named[key] != (value := settings.values.get(key, own[key])):
                 _log.warning(
                     "The model keeps its %s=%s, not the config's %s.", key, value, named[key]
                 )
@@ -85,7 +85,7 @@ class Trained:
 
     def refuse_unread(self, read: Collection[str], unread: Collection[str] = ()) -> None:
         """The mode reads the model's keys and those that start as `read`, but not `unread`."""
-        read = (*(f"{group}." for group in GROUPS), "data.cache_dir", *read)
+        read = (*(f"{group}." for group in GROUPS), *read)
         ignored = [key for key in self.changed if not key.startswith(read) or key in unread]
         refuse_unused(ignored, dict.fromkeys(ignored, "this command does not use it"))
         task = self.settings.values[TASKS.key]

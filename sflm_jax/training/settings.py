@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import EvalSettings
 from sflm_jax.methods import METHODS
 from sflm_jax.nets import BACKBONES, ModelSettings
@@ -60,6 +61,8 @@ def defaults() -> dict[str, Any]:
         values |= parsing.values_of(group, prefix)
     for registry in REGISTRIES:
         values |= registry.defaults()
+    for group in {key.rpartition(".")[0] for key in values} & values.keys():
+        raise UserError(f"{group} is a setting already. Register the part under another name.")
     return values
 
 
