@@ -19,6 +19,7 @@ from sflm_jax.options import parsing
 from sflm_jax.options.parts import refuse_unused
 from sflm_jax.runtime import paths
 from sflm_jax.storage import StoredModel
+from sflm_jax.storage.spec import GROUPS
 from sflm_jax.tasks.prepared import PreparedData
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
@@ -64,7 +65,8 @@ class Job:
         values = merge(first, self.flags)
         if self.config is not None and (source := Settings(values).train.init_from):
             # To fine-tune, the source supplies the model's settings that the user does not name.
-            values = merge(first, self.read_model(source).spec.values, named, self.flags)
+            kept = {key: value for key, value in named.items() if key.startswith(GROUPS)}
+            values = merge(first, self.read_model(source).spec.values, kept, self.flags)
         self.refuse_unused(values)
         for key, value in (settings := Settings(values)).overridden.items():
             message = "Using %s=%s, as %s can only continue a prefix."
