@@ -7,7 +7,7 @@ from typing import Any
 
 from sflm_jax import storage
 from sflm_jax.commands import unused
-from sflm_jax.commands.config import merge
+from sflm_jax.commands.config import merge, resolve
 from sflm_jax.commands.jobs import Job
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
@@ -24,8 +24,6 @@ from sflm_jax.tasks import TASKS, Codec
 from sflm_jax.tasks.provenance import HeldOut, held_out
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
-
-_log = logging.getLogger(__name__)
 
 
 class Trained:
@@ -47,41 +45,41 @@ class Trained:
             ema = parsing.convert(bool, wanted, "sample.ema")
         stored = storage.read_model(self.source, ema=ema)
         own, codec = stored.spec.values, stored.spec.codec
-        self._known = (latest or stored.settings) | configured | flags
+        run = {"data.task": codec.task} | (latest or stored.settings)
+        self._knows_data = any(
+            map(_names_data, [*(latest or stored.settings), *configured, *flags])
+        )
 
         parts = _other_parts(named, own) if model else {}
-        earlier = [{"data.task": codec.task}, latest or stored.settings, configured, own]
-        values = merge(*earlier, parts, flags)
+        values = merge(run, configured, own, parts, flags)
         self.settings = settings = Settings(values)
-        for kind in (METHODS, BACKBONES):
-            if not kind.are_related(own[kind.key], name := settings.values[kind.key]):
-                raise UserError(
-                    f"{self.source} has {kind.key}={own[kind.key]}, which cannot change to {name}."
-                )
-        if settings.model.heads != (heads := stored.spec.model.heads):
-            raise UserError(f"{self.source} has model.heads={heads}, which cannot change.")
+        self._check_fits(own, {key: x for key, x in named.items() if key not in flags})
         job.refuse_unused(values)
-        for key in sorted(named.keys() & own.keys() - flags.keys()):
-            if named[key] != (value := settings.values.get(key, own[key])):
-                _log.warning(
-                    "The model keeps its %s=%s, not the config's %s.", key, value, named[key]
-                )
+        spec = settings.spec(codec)
+        self.stored = dataclasses.replace(stored, spec=spec, settings=settings.values)
 
-        # A flag that repeats what is true of the run is accepted, so that the command that trained
-        # it serves in every mode. Only the keys that change must have an effect.
-        names = {kind.key: settings.values[kind.key] for kind in (METHODS, BACKBONES, SAMPLERS)}
-        same = {key: x for key, x in parts.items() if not key.startswith("schedule.")} | names
-        self._before, run = (
-            Settings(merge(*x, same)).values for x in (earlier, [*earlier[:2], own])
-        )
-        self.changed = [
-            key
-            for key, x in settings.values.items()
-            if x not in (self._before.get(key, ...), run.get(key, ...))
+        # A flag that repeats a value of the run or the config is accepted, so that the command that
+        # trained the run serves in every mode. Only the keys that change must have an effect.
+        same = {key: x for key, x in parts.items() if not key.startswith("schedule.")}
+        same |= {kind.key: settings.values[kind.key] for kind in (METHODS, BACKBONES, SAMPLERS)}
+        self._before = resolve(run, configured, own, same).values
+        repeats = [self._before.items(), resolve(run, own, same).values.items()]
+        self.changed = [x[0] for x in settings.values.items() if not any(x in r for r in repeats)]
+
+    def _check_fits(self, own: dict[str, Any], configured: dict[str, Any]) -> None:
+        """Refuses settings under which the weights would mean something else."""
+        values = self.settings.values
+        fixed = [
+            k.key for k in (METHODS, BACKBONES) if not k.are_related(own[k.key], values[k.key])
         ]
-        self.stored = dataclasses.replace(
-            stored, spec=settings.spec(codec), settings=settings.values
-        )
+        for key in (key for key in [*fixed, "model.heads"] if own[key] != values[key]):
+            raise UserError(
+                f"{self.source} has {key}={own[key]}, which cannot change to {values[key]}."
+            )
+        for key in sorted(configured.keys() & own.keys()):
+            if configured[key] != (kept := values.get(key, own[key])):
+                message = "The model keeps its %s=%s, not the config's %s."
+                logging.getLogger(__name__).warning(message, key, kept, configured[key])
 
     def refuse_unread(self, read: Collection[str], unread: Collection[str] = ()) -> None:
         """The mode reads the model's keys and those that start as `read`, but not `unread`."""
@@ -109,7 +107,7 @@ class Trained:
     def held_out(self, lm: LanguageModel) -> HeldOut:
         """The validation examples of the model's own run, or of the data that the job names."""
         job, task = self.job, self.settings.task
-        if task.codec_class.task != lm.codec.task or not any(map(_names_data, self._known)):
+        if task.codec_class.task != lm.codec.task or not self._knows_data:
             raise UserError(
                 f"This needs the model's {lm.codec.task} data. Name it with --config and "
                 "--config.data.path, or give a --prompt to sample."

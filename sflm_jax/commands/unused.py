@@ -1,6 +1,7 @@
 """Refuses the settings that a user names and that would have no effect."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -52,16 +53,10 @@ def check_model_changes(
             found = [method.denoising_loss(net, keys, tokens, tokens > 0, alpha)] if loss else []
             if options.schedule == "learned":
                 net = dataclasses.replace(net, schedule_table=table)
-            arguments = (
-                options.sampler,
-                method,
-                net,
-                tokens,
-                keys,
-                options.steps,
-                options.decoding(),
+            sample = functools.partial(
+                samplers.integrate, options.sampler, method, net, tokens, keys
             )
-            return [*found, samplers.integrate(*arguments).tokens] if samples else found
+            return [*found, sample(options.steps, options.decoding()).tokens] if samples else found
 
         tokens, keys = jnp.zeros((1, spec.codec.length), int), jax.random.key(0)[None]
         return jax.jit(work).lower(lm.net.params, lm.net.schedule_table, tokens, keys).as_text()

@@ -1,6 +1,7 @@
 """The one scan that runs every sampler on every method."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,53 +60,54 @@ def integrate(
         keys = randomness.key_at(step_keys, call)
         return Step(template, keys, decoding, alpha, next_alpha, calls, record, Memo())
 
-    def known(noisy: Noisy) -> Tokens:
-        return jnp.where(template == FREE, method.decided(net, noisy), template)
+    def advance(net: Net, so_far: Integrated, step: Step) -> Integrated:
+        moved = sampler.step(method, net, so_far.state, step)
+        return so_far._replace(state=method.clamp(net, moved, template))
 
-    def run(move: Callable, noisy: Noisy, call: Any, skipped: Any) -> tuple[Any, Any]:
-        """(move's result, (passes, frame)). If nothing is undecided, the result is `skipped`."""
-        undecided, passes = known(noisy) == FREE, []
-        counting = dataclasses.replace(net, on_call=lambda: passes.append(1))
+    def finish(net: Net, so_far: Integrated, step: Step) -> Integrated:
+        last = sampler.finish(method, net, so_far.state, step)
+        return so_far._replace(tokens=jnp.where(so_far.tokens == FREE, last, so_far.tokens))
 
-        def work(state: tuple[Any, Frames | None]) -> tuple[Any, Frames | None]:
-            step, current = at(call), state[0] if skipped is noisy else noisy
-            result, frame = move(method, counting, current, step), state[1]
-            needed[:] = [max(len(passes), 1)]
-            if frame is not None:
-                guess = Frames(*method.guess(counting, current, step))
-                frame = jax.tree.map(lambda new, old: jnp.where(undecided, new, old), guess, frame)
-            return result, frame
+    def visit(move: Callable[..., Integrated], noisy: Noisy, call: Any) -> Integrated:
+        """One step, with its own passes and frame. It is skipped if every token is decided."""
+        known = jnp.where(template == FREE, method.decided(net, noisy), template)
+        is_open = known == FREE
 
-        needed: list[int] = []
-        certain = Frames(known(noisy), jnp.ones(template.shape)) if record else None
-        result, frame = only_if(undecided.any(), work, (skipped, certain))
-        return result, (needed[0] * undecided.any(1), frame)
+        def work(before: Integrated) -> Integrated:
+            step, passes = at(call), []
+            counting = dataclasses.replace(net, on_call=lambda: passes.append(1))
+            after = move(counting, before, step)
+            after = after._replace(passes=max(len(passes), 1) * is_open.any(1).astype(jnp.int32))
+            if not record:
+                return after
+            guess = Frames(*method.guess(counting, before.state, step))
+            frame = jax.tree.map(functools.partial(jnp.where, is_open), guess, before.frames)
+            return after._replace(frames=frame)
 
-    def advance(method: Method, net: Net, noisy: Noisy, step: Step) -> Noisy:
-        return method.clamp(net, sampler.step(method, net, noisy, step), template)
+        certain = Frames(known, jnp.ones(template.shape)) if record else None
+        return only_if(
+            is_open.any(), work, Integrated(known, jnp.zeros(batch, jnp.int32), certain, noisy)
+        )
 
-    def finish(method: Method, net: Net, noisy: Noisy, step: Step) -> Tokens:
-        tokens = known(noisy)
-        return jnp.where(tokens == FREE, sampler.finish(method, net, noisy, step), tokens)
+    def scanned(noisy: Noisy, call: Int[Array, ""]) -> tuple[Noisy, Any]:
+        result = visit(advance, noisy, call)
+        return result.state, (result.passes, result.frames)
 
     first = at(0)._replace(keys=start_keys)
     if initial is None:
         noisy = sampler.start(method, net, first)
     else:
         noisy = method.encode(net, initial, first.alpha)
-    noisy, (passes, frames) = jax.lax.scan(
-        lambda noisy, call: run(advance, noisy, call, noisy),
-        method.clamp(net, noisy, template),
-        jnp.arange(calls - 1),
-    )
-    tokens, (last_passes, frame) = run(finish, noisy, calls - 1, known(noisy))
-    if record:
+    noisy = method.clamp(net, noisy, template)
+    noisy, (passes, frames) = jax.lax.scan(scanned, noisy, jnp.arange(calls - 1))
+    last = visit(finish, noisy, calls - 1)
+    if last.frames is not None:
         frames = jax.tree.map(
             lambda before, end: jnp.concatenate([before, end[None]]).swapaxes(0, 1),
             frames,
-            frame._replace(tokens=tokens),
+            last.frames._replace(tokens=last.tokens),
         )
-    return Integrated(tokens, passes.sum(0) + last_passes, frames, noisy)
+    return Integrated(last.tokens, passes.sum(0) + last.passes, frames, noisy)
 
 
 def _branch_if(needed: Bool[Array, ""], fn: Callable[[Any], Any], state: Any) -> Any:
