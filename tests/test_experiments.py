@@ -132,9 +132,9 @@ def scripted(codec, rows, problems):
         text = [codec.decode(row) for row in np.array(rows)]
         return Samples(text, np.array(rows), np.ones(len(text)), None, prompts, codec)
 
-    lm = types.SimpleNamespace(codec=codec, templates=lambda prompts, _: prompts)
+    lm = types.SimpleNamespace(codec=codec, fill=fill, templates=lambda prompts, _: prompts)
     options = SampleOptions(sampler=Sampler())
-    return tasks.Evaluation(lm=lm, options=options, fill=fill, held_out=None, problems=problems)
+    return tasks.Evaluation(lm=lm, options=options, held_out=None, problems=problems)
 
 
 def test_sudoku_accuracy_needs_every_token_and_validity_only_the_rules():

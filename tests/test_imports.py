@@ -38,3 +38,8 @@ def test_shared_code_names_no_task():
         if file.parent not in folders and naming.search(file.read_text())
     }
     assert named == set(exempt)
+
+
+def test_preparing_data_imports_no_jax():
+    program = "import sys, sflm_jax.data; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

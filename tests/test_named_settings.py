@@ -148,7 +148,7 @@ def trained(request, tmp_path_factory):
     saved = json.loads((folder / "export" / "sflm_jax.json").read_text())
     reads["export"] = {"data.cache_dir", *parsing.flatten(saved)} - {"sample.ema"}
     reads["sample"] |= {"sample.ema", "mesh.fsdp", "mesh.tensor"}
-    reads["eval"] |= {"sample.ema", "sample.schedule"}  # The loss always follows the base one.
+    reads["eval"] |= {"sample.ema"}
     return folder, flags, reads
 
 
@@ -247,22 +247,13 @@ def test_generate_refuses_or_says_what_a_method_ignores(caplog):
     assert "sample.steps has no effect" in caplog.text
 
 
-def test_the_base_schedules_shape_is_refused_or_followed_on_an_adaptive_model(capsys):
-    def sampled(*flags):
-        model = f"--model={REFERENCE / 'sflm_arch.ckpt'}"
-        status = main(
-            [
-                model,
-                "--mode=sample",
-                "--prompt=",
-                "--format=jsonl",
-                "--config.sample.steps=4",
-                *flags,
-            ]
-        )
-        return status, *capsys.readouterr()
+def test_the_base_schedules_shape_is_refused_or_followed_on_an_adaptive_model(tmp_path, capsys):
+    def sampled(name, *flags):
+        model, page = f"--model={REFERENCE / 'sflm_arch.ckpt'}", f"--html={tmp_path / name}"
+        return main([model, page, "--mode=sample", "--prompt=", "--config.sample.steps=4", *flags])
 
     cosine, base = "--config.method.sflm.shape=cosine", "--config.sample.schedule=base"
-    status, _, error = sampled(cosine)
-    assert status == 1 and "shape would have no effect" in error and "schedule=base" in error
-    assert sampled(base, cosine)[1] not in ("", sampled(base)[1])
+    assert sampled("refused", cosine) == 1
+    assert re.search("shape would have no effect.*schedule=base", capsys.readouterr().err)
+    assert sampled("cosine", base, cosine) == sampled("linear", base) == 0
+    assert (tmp_path / "cosine").read_text() != (tmp_path / "linear").read_text()

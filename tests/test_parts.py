@@ -213,7 +213,11 @@ def test_a_method_trains_its_own_weights_beside_a_frozen_teacher_and_resumes_wit
     methods.register("student", Student)
     teacher_run = SMALL | {"model.width": 8, "data.seed": 5, "optimizer.name": "adamw"}
     teacher = sflm_jax.train("quickstart", tmp_path / "teacher", teacher_run)
-    flags = SMALL | {"method.name": "student", "train.micro_batch_size": 2}
+    flags = SMALL | {
+        "method.name": "student",
+        "train.micro_batch_size": 2,
+        "optimizer.name": "adamw",
+    }
     with pytest.raises(UserError, match=r"needs --config\.train\.teacher"):
         sflm_jax.train("quickstart", tmp_path / "whole", flags)
     flags["train.teacher"] = tmp_path / "teacher"
@@ -269,7 +273,7 @@ def test_a_sampler_is_chosen_when_sampling_and_its_passes_are_counted():
     )
     np.testing.assert_allclose(third.z, fine.state.z, atol=1e-4)
     assert lm.options("twice", share=0.25).sampler == Twice(share=0.25)
-    with pytest.raises(UserError, match=r"no setting sample\.shares"):
+    with pytest.raises(UserError, match=r"no setting shares"):
         lm.options("twice", shares=1)
 
 

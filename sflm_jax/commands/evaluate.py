@@ -12,8 +12,6 @@ from sflm_jax.evaluation.evaluator import Evaluator
 from sflm_jax.runtime import devices, hosts, paths
 from sflm_jax.tasks.figures import summary
 
-_READ_BY_THE_LOSS = ("sample.seed", "sample.batch_size", "sample.ema")
-
 
 def evaluate(
     workdir: paths.PathLike | None = None,
@@ -30,10 +28,12 @@ def evaluate(
     folder, trained = job.folder, Trained(job, model)
     settings, task = trained.settings, trained.settings.task
     needs_data = settings.eval.needs_data(task)
-    read = ["eval.", "mesh.", "data.cache_dir", *["data."] * needs_data]
-    trained.refuse_unread([*read, "sample."], ["sample.count", "eval.every"])
+    generates = task.generates or bool(settings.eval.metrics)
+    read = ["eval.", "mesh.", "data." if needs_data else "data.cache_dir"]
+    read += ["sample."] if generates else ["sample.seed", "sample.batch_size", "sample.ema"]
+    trained.refuse_unread(read, ["sample.count", "eval.every"])
     lm = trained.open()
-    trained.refuse_idle_changes(lm, samples=True, loss=settings.eval.validation)
+    trained.refuse_idle_changes(lm, samples=generates, loss=settings.eval.validation)
     held_out = trained.held_out(lm) if needs_data else None
     if task.problem_file:
         trained.recover_hashes(lm)
@@ -46,9 +46,6 @@ def evaluate(
             if scored
             else "There is nothing to evaluate. Set eval.validation, or another key under eval."
         )
-    if not evaluator.sampled:  # Only running a task's metrics shows whether they sample.
-        trained.refuse_unread([*read, *_READ_BY_THE_LOSS])
-        trained.refuse_idle_changes(lm, samples=False, loss=True)
     say("\n".join(map(str, [lm, *scored, summary(result.metrics)])))
     if devices.is_leader():
         context = settings.to_dict() | ({"source": str(model)} if model else {})

@@ -44,10 +44,9 @@ class Evaluator:
         self.settings, self.task, self.options = settings, task, options
         self.scored: list[Scored] = []
         self.losses: ExampleLosses | None = None  # From the latest call.
-        self.sampled = False  # Whether a call has generated anything.
         self._left_out: dict[str, int] = {}
         self._held_out = None
-        codec.sample_length(options.length)
+        length = codec.sample_length(options.length)
         for name in settings.metrics:
             metrics.check_registered(name)
         if held_out is not None and settings.needs_data(task):
@@ -59,7 +58,7 @@ class Evaluator:
             self._left_out["validation_left_out"] = left_out if count else 0
         path = task.problem_file
         self._problems = self._read_problems(path, codec, provenance) if path else []
-        task.check_scoring(codec, self._problems, options)
+        task.check_scoring(codec, self._problems, length)
 
     def _read_problems(self, path: str, codec: Codec, provenance: Provenance) -> list[Any]:
         problems, hashes = self.task.read_problems(codec)
@@ -76,13 +75,7 @@ class Evaluator:
         return chosen
 
     def __call__(self, lm: LanguageModel) -> Result:
-        def fill(rows: Any, options: SampleOptions) -> Any:
-            self.sampled = True
-            return lm.fill(rows, options)
-
-        evaluation = Evaluation(
-            lm=lm, options=self.options, fill=fill, held_out=self._held_out, problems=self._problems
-        )
+        evaluation = Evaluation(lm, self.options, self._held_out, self._problems)
         found, samples = self.task.score(evaluation)
         found = found | {key: count for key, count in self._left_out.items() if count}
         if self._held_out and self.settings.validation:

@@ -96,7 +96,7 @@ class FLM(Method):
 
         hidden = self.hidden(net, noisy, step)
         keys = randomness.position_keys(step.keys, noisy.shape[1])
-        shared = (step.decoding, net.table.astype(net.head.kernel.dtype))
+        shared = (step.decoding, vocab.aligned_table(net.table, net.head))
         target = vocab.map_logits(mean, net.head, hidden, step.free, keys, shared=shared)
         size = (step.next_alpha - step.alpha) / (1 - step.alpha + 1e-5)
         return noisy + size[:, None, None] * (target - noisy)

@@ -94,7 +94,7 @@ class SFLM(Method):
         net, first = jax.lax.stop_gradient((dataclasses.replace(net, dropout_keys=None), noisy))
         used = randomness.uniform(randomness.key_at(keys, _CARRY), 1) < self.self_conditioning
         hidden = self.denoise(net, first, alpha)
-        table = sphere.normalize(net.table).astype(net.head.kernel.dtype)
+        table = vocab.aligned_table(sphere.normalize(net.table), net.head)
         carry = vocab.map_logits(
             vocab.posterior_mean, net.head, hidden, mask & used, shared=(table,)
         )
@@ -128,15 +128,16 @@ class SFLM(Method):
         """One Euler step along the geodesic: z <- exp_z(v (alpha' - alpha) / (1 - alpha))."""
 
         def read(decoding: vocab.Decoding, table: Array, logits: Array, *rows: Array) -> tuple:
-            return (
-                vocab.velocity(decoding, table, logits, *rows),
-                vocab.posterior_mean(table, logits) if self.self_conditioning else None,
-                vocab.argmax_with_prob(logits) if step.wants_guess else None,
-            )
+            if self.self_conditioning:
+                v, mean, guess = vocab.velocity_mean_and_argmax(decoding, table, logits, *rows)
+            else:
+                v, mean = vocab.velocity(decoding, table, logits, *rows), None
+                guess = vocab.argmax_with_prob(logits)
+            return v, mean, guess if step.wants_guess else None
 
         hidden, is_open = self.hidden(net, noisy, step), noisy.committed == FREE
         keys = randomness.position_keys(step.keys, is_open.shape[1])
-        shared = (step.decoding, net.table.astype(net.head.kernel.dtype))
+        shared = (step.decoding, vocab.aligned_table(net.table, net.head))
         v, carry, guess = vocab.map_logits(
             read, net.head, hidden, is_open, noisy.z, keys, shared=shared
         )

@@ -122,7 +122,7 @@ def _files(ema: StoredModel, raw: StoredModel) -> dict[str, bytes]:
     spec, files = ema.spec, {}
     for stored in (ema, raw):
         flat = parsing.flatten(stored.params)
-        arrays = {name: np.ascontiguousarray(array) for name, array in flat.items()}
+        arrays = {name: np.asarray(array, order="C") for name, array in flat.items()}
         files[f"{stored.weights}.safetensors"] = safetensors.numpy.save(arrays)
 
     sample = parsing.unflatten(ema.settings).get("sample", {})

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +13,6 @@ from sflm_jax.inputs.shards import Shard, complete_shards
 from sflm_jax.inputs.splits import Batch, Split, Subset
 from sflm_jax.options.parts import Unused, option
 from sflm_jax.runtime.paths import PathLike, cache_root, is_remote
-from sflm_jax.samplers import SampleOptions
 from sflm_jax.tasks.codec import Codec
 from sflm_jax.tasks.prepared import PreparedData
 from sflm_jax.tasks.samples import Samples
@@ -26,13 +25,12 @@ class Result(NamedTuple):
     samples: Sequence[dict[str, Any]] = ()  # Saved with the metrics, as JSON.
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass
 class Evaluation:
     """What a task or a metric scores. It holds no example that the model was trained on."""
 
     lm: Any  # The `LanguageModel`.
-    options: SampleOptions
-    fill: Callable[[Any, SampleOptions], Samples]  # `LanguageModel.fill`.
+    options: Any  # The run's `SampleOptions`.
     held_out: Subset | None  # At most `eval.examples` of the validation split.
     problems: Sequence[Any]  # At most `eval.examples` of the task's `read_problems`.
 
@@ -43,7 +41,7 @@ class Evaluation:
     def generate(self, prompts: Sequence[Any], **changes: Any) -> Samples:
         """Samples with the run's settings, or with changes such as `temperature=0.8`."""
         templates = self.lm.templates(prompts, self.options)
-        return self.fill(templates, dataclasses.replace(self.options, **changes))
+        return self.lm.fill(templates, dataclasses.replace(self.options, **changes))
 
     @functools.cached_property
     def examples(self) -> Batch:
@@ -55,7 +53,7 @@ class Evaluation:
     @functools.cached_property
     def completions(self) -> Samples:
         """The model's completion of the prompt of each of `examples`."""
-        return self.fill(self.examples.prompts[:, : self.options.length], self.options)
+        return self.lm.fill(self.examples.prompts[:, : self.options.length], self.options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,6 +142,11 @@ class Task:
         return True
 
     @property
+    def generates(self) -> bool:
+        """Whether `score` samples from the model."""
+        return self.scores_held_out or bool(self.problem_file)
+
+    @property
     def problem_file(self) -> str | None:
         """A file of test problems that `score` gets. It is never trained on."""
         return None
@@ -152,5 +155,5 @@ class Task:
         """The problems of that file, and their hashes as the training split would compute them."""
         raise NotImplementedError
 
-    def check_scoring(self, codec: Any, problems: list[Any], options: SampleOptions) -> None:
-        """Refuses, before training, what would make `score` fail after it."""
+    def check_scoring(self, codec: Any, problems: list[Any], length: int) -> None:
+        """Refuses, before training, what would make `score` fail with samples of this length."""

@@ -1,13 +1,16 @@
 """What `generate` returns."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Int
 
-from sflm_jax.samplers import Frames
 from sflm_jax.tasks import viewer
 from sflm_jax.tasks.codec import Codec
+
+if TYPE_CHECKING:  # Preparing data does not import JAX.
+    from sflm_jax.samplers import Frames
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Samples:
     text: list[str]
     tokens: Int[np.ndarray, "b l"]
     passes: Int[np.ndarray, " b"]  # The network calls that each sample needed.
-    trajectory: Frames | None = dataclasses.field(repr=False)
+    trajectory: "Frames | None" = dataclasses.field(repr=False)
     templates: Int[np.ndarray, "b l"] = dataclasses.field(repr=False)  # FREE outside the prompt.
     codec: Codec = dataclasses.field(repr=False)
 

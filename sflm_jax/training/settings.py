@@ -61,8 +61,8 @@ def defaults() -> dict[str, Any]:
         values |= parsing.values_of(group, prefix)
     for registry in REGISTRIES:
         values |= registry.defaults()
-    for group in {key.rpartition(".")[0] for key in values} & values.keys():
-        raise UserError(f"{group} is a setting already. Register the part under another name.")
+    for name in {key.rpartition(".")[0] for key in values} & values.keys():
+        raise UserError(f"{name} is a setting already. Register the part under another name.")
     return values
 
 

@@ -34,9 +34,9 @@ def scripted(codec, answers, problems=()):
         ]
         return types.SimpleNamespace(tokens=np.array(rows), passes=np.ones(len(rows)))
 
-    lm = types.SimpleNamespace(codec=codec, templates=lambda prompts, options: prompts)
+    lm = types.SimpleNamespace(codec=codec, fill=fill, templates=lambda prompts, options: prompts)
     options = SampleOptions(sampler=Sampler())
-    return tasks.Evaluation(lm=lm, options=options, fill=fill, held_out=None, problems=problems)
+    return tasks.Evaluation(lm=lm, options=options, held_out=None, problems=problems)
 
 
 def solve(*answers, questions=None, **options):
@@ -73,7 +73,7 @@ def test_if_no_question_fits_the_error_says_why():
     with pytest.raises(UserError, match=r"too long.*takes 202 tokens.*only 120.*data\.length"):
         solve([], [], questions=["a" * 200, "a" * 300])
     with pytest.raises(UserError, match=r"only 4 .*sample\.length"):
-        word_problems.prompts(CODEC, [("abc", "1")], SampleOptions(sampler=Sampler(), length=4))
+        word_problems.prompts(CODEC, [("abc", "1")], 4)
 
 
 @pytest.mark.parametrize(

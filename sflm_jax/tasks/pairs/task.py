@@ -16,7 +16,6 @@ from sflm_jax.inputs.splits import Batch, Indices, Split
 from sflm_jax.inputs.tokenising import Block, read_blocks, tokenised
 from sflm_jax.options.parts import Unused, option
 from sflm_jax.options.ranges import Seed
-from sflm_jax.samplers import SampleOptions
 from sflm_jax.tasks.base import Evaluation, Folders, Result
 from sflm_jax.tasks.codec import Codec
 from sflm_jax.tasks.corpus.task import Corpus
@@ -156,9 +155,9 @@ class Pairs(Corpus):
     def read_problems(self, codec: PairsCodec) -> tuple[list[Any], Hashes]:
         return word_problems.read(self.gsm8k or "", codec)
 
-    def check_scoring(self, codec: Any, problems: list[Any], options: SampleOptions) -> None:
+    def check_scoring(self, codec: Any, problems: list[Any], length: int) -> None:
         if self.gsm8k:
-            word_problems.prompts(codec, problems, options)
+            word_problems.prompts(codec, problems, length)
 
     def score(self, evaluation: Evaluation) -> Result:
         return word_problems.score(evaluation, prose=self.prose) if self.gsm8k else Result({})

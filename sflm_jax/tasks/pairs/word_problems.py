@@ -9,7 +9,6 @@ from sflm_jax.errors import UserError
 from sflm_jax.inputs.seen import Hashes, hash_spans
 from sflm_jax.inputs.sources import read_records
 from sflm_jax.inputs.tokenizer import Tokenizer
-from sflm_jax.samplers import SampleOptions
 from sflm_jax.tasks import figures
 from sflm_jax.tasks.base import Evaluation, Result
 from sflm_jax.tasks.pairs import gsm8k
@@ -41,11 +40,9 @@ def read(path: str, codec: PairsCodec) -> tuple[list[tuple[str, ...]], Hashes]:
     return problems, hash_spans(codec.tokenizer.pack(questions), bounds[:-1], bounds[1:])
 
 
-def prompts(
-    codec: PairsCodec, problems: Sequence[tuple[str, ...]], options: SampleOptions
-) -> list[list[int]]:
+def prompts(codec: PairsCodec, problems: Sequence[tuple[str, ...]], length: int) -> list[list[int]]:
     """Each question's ids, cut to a sample's length. Refuses problems that cannot be scored."""
-    length, rows = options.length or codec.length, []
+    rows = []
     for question, answer in problems:
         gsm8k.gold(answer)
         try:
@@ -68,7 +65,9 @@ def score(evaluation: Evaluation, *, prose: bool = True) -> Result:
     Unless `prose`, only programs count, as in the paper.
     """
     problems, tokenizer = evaluation.problems, evaluation.codec.tokenizer
-    questions = prompts(evaluation.codec, problems, evaluation.options)
+    questions = prompts(
+        evaluation.codec, problems, evaluation.options.length or evaluation.codec.length
+    )
     tokens = evaluation.generate(questions).tokens
     rows = [row[len(ids) :].tolist() for row, ids in zip(tokens, questions, strict=True)]
     outputs = [_answer_text(tokenizer, row) for row in rows]

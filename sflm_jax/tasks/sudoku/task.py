@@ -112,7 +112,7 @@ class Sudoku(Task):
         codec = evaluation.codec
         if evaluation.problems:
             examples = _as_split(codec, evaluation.problems).spread(None).all()
-            out = evaluation.fill(examples.prompts, evaluation.options)
+            out = evaluation.lm.fill(examples.prompts, evaluation.options)
         elif evaluation.held_out:
             examples, out = evaluation.examples, evaluation.completions
         else:

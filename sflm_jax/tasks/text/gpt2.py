@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import safetensors
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.tokenizer_versions import Encoder, to_format_1
@@ -55,7 +55,7 @@ class GPT2:
                 f"{' '.join(FILES)} --local-dir gpt2-large"
             ) from error
 
-    def next_token_nll(self, tokens: Int[Array, "b l"]) -> Float[Array, "b l-1"]:
+    def next_token_nll(self, tokens: Int[ArrayLike, "b l"]) -> Float[Array, "b l-1"]:
         """-ln p(token | those before it). Attention is causal, so right padding is harmless."""
         # Accelerators otherwise round the inputs of a float32 matmul to fewer bits.
         with jax.default_matmul_precision("highest"):

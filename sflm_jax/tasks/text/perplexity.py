@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from tqdm.auto import tqdm
@@ -13,7 +12,6 @@ from tqdm.auto import tqdm
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.tokenizer import Ids, Tokenizer
 from sflm_jax.tasks import intervals
-from sflm_jax.tasks.text import gpt2
 
 SHORTEST_PADDED_LENGTH = 64
 EOS, PAD = "<|endoftext|>", "[PAD]"  # As the authors' GPT-2 tokenizer spells them.
@@ -48,6 +46,8 @@ class Judge:
     """A GPT-2 model, named as on the hub or by a local folder. Build it once; it holds weights."""
 
     def __init__(self, name: str = "openai-community/gpt2-large") -> None:
+        from sflm_jax.tasks.text import gpt2  # It imports JAX, which preparing data does not need.
+
         self.name = name
         self.model = gpt2.GPT2(name)
 
@@ -77,7 +77,7 @@ class Judge:
                     tokens = np.zeros((size, length), np.int32)
                     for slot, index in enumerate(batch):
                         tokens[slot, : len(rows[index])] = rows[index]
-                    losses = np.asarray(self.model.next_token_nll(jnp.asarray(tokens)), np.float64)
+                    losses = np.asarray(self.model.next_token_nll(tokens), np.float64)
                     for index, loss in zip(batch, losses, strict=False):
                         nll[index] = loss[np.flatnonzero(masks[index])].sum()
                     progress.update(len(batch))

@@ -14,7 +14,6 @@ from sflm_jax.inputs.shards import Shard, cached
 from sflm_jax.inputs.tokenising import cut_documents, read_blocks, tokenised
 from sflm_jax.options.parts import Unused, option
 from sflm_jax.options.ranges import NonNegativeFloat, Positive, Share
-from sflm_jax.samplers import SampleOptions
 from sflm_jax.tasks import figures
 from sflm_jax.tasks.base import Evaluation, Folders, Result
 from sflm_jax.tasks.codec import Codec
@@ -129,7 +128,11 @@ class Text(Corpus):
     def scores_held_out(self) -> bool:
         return type(self).score is not Text.score
 
-    def check_scoring(self, codec: Any, problems: list[Any], options: SampleOptions) -> None:
+    @property
+    def generates(self) -> bool:
+        return super().generates or bool(self.judge)
+
+    def check_scoring(self, codec: Any, problems: list[Any], length: int) -> None:
         if self.judge:
             perplexity.Judge(self.judge)  # Not kept: training needs the device's memory.
 
