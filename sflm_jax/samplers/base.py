@@ -34,6 +34,10 @@ class Sampler:
     def finish(self, method: Any, net: Net, noisy: Noisy, step: Step) -> Tokens:
         return method.finish(net, noisy, step)
 
+    def decided(self, method: Any, net: Net, noisy: Noisy) -> Tokens | int:
+        """The tokens that no later step changes. A sampler that revises tokens returns FREE."""
+        return method.decided(net, noisy)
+
     def unused(self, decoding: vocab.Decoding) -> Unused:
         """The sampling keys that have no effect."""
         return {}

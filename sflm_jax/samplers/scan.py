@@ -70,7 +70,7 @@ def integrate(
 
     def visit(move: Callable[..., Integrated], noisy: Noisy, call: Any) -> Integrated:
         """One step, with its own passes and frame. It is skipped if every token is decided."""
-        known = jnp.where(template == FREE, method.decided(net, noisy), template)
+        known = jnp.where(template == FREE, sampler.decided(method, net, noisy), template)
         is_open = known == FREE
 
         def work(before: Integrated) -> Integrated:
