@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sflm_jax.inputs.seen import Hashes, Seen, has_examples
+from sflm_jax.inputs.seen import Hashes, Seen, has_examples, hash_spans
 from sflm_jax.tokens import FREE
 
 Indices = Sequence[int] | np.ndarray
@@ -73,6 +73,24 @@ class Subset(Split):
 
     def all(self) -> Batch:
         return self.split.take(self.indices)
+
+
+@dataclasses.dataclass(frozen=True)
+class ArraySplit(Split):
+    """Examples that are laid out already."""
+
+    tokens: Int[np.ndarray, "n l"]
+    mask: Bool[np.ndarray, "n l"]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def take(self, indices: Indices) -> Batch:
+        return Batch(self.tokens[list(indices)], self.mask[list(indices)])
+
+    def hashes(self) -> Hashes:
+        ends = np.arange(len(self) + 1) * self.tokens.shape[1]
+        return hash_spans(self.tokens.ravel(), ends[:-1], ends[1:])
 
 
 def spread(count: int, most: int | None) -> Int[np.ndarray, " n"]:

@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.seen import Hashes, Seen
-from sflm_jax.inputs.shards import Shard, complete_shards
-from sflm_jax.inputs.splits import Batch, Split, Subset
+from sflm_jax.inputs.shards import Shard, cached, complete_shards
+from sflm_jax.inputs.splits import ArraySplit, Batch, Split, Subset
 from sflm_jax.options.parts import Unused, option
 from sflm_jax.runtime.paths import PathLike, cache_root, is_remote
 from sflm_jax.tasks.codec import Codec
@@ -70,13 +73,38 @@ class Task:
         """An instance of `codec_class`, made without reading any data."""
         raise NotImplementedError
 
+    def examples(self, codec: Any) -> tuple[np.ndarray, np.ndarray, int]:
+        """Tokens [n, length], a mask that is False on prompts, and how many last rows to hold out.
+
+        A task whose data does not fit in memory writes `shard` and `splits` instead.
+        """
+        raise NotImplementedError
+
     def shard(self, codec: Any, not_data: Folders) -> Shard:
         """The data's arrays, through `shards.cached`. Files in `not_data` must not be read."""
-        raise NotImplementedError
+        tokens, mask, held_out = self.examples(codec)
+        tokens, size = np.asarray(tokens), codec.vocabulary.size
+        fits = tokens.shape[1:] == (codec.length,) and np.isin(tokens, np.arange(size)).all()
+        if not (fits and 0 < held_out < len(tokens)):
+            raise UserError(
+                f"{type(self).__name__}.examples must give rows of {codec.length} ids from 0 to "
+                f"{size - 1}, and hold out some of them but not all."
+            )
+        rows = np.stack([tokens, np.broadcast_to(mask, tokens.shape)]).astype(np.int32, order="C")
+
+        def write(shard: Shard) -> None:
+            shard.append("rows", rows)
+            shard.progress["held_out"] = int(held_out)
+
+        # Cached by content, so that editing `examples` can never bring back stale data.
+        recipe = [hashlib.sha256(rows.data).hexdigest(), int(held_out)]
+        return cached(self.cache, codec.task, recipe, write)
 
     def splits(self, codec: Any, shard: Shard) -> tuple[Split, Split]:
         """The training split and the validation split."""
-        raise NotImplementedError
+        rows = shard["rows"].reshape(2, -1, codec.length)
+        first, last = np.split(rows, [-shard.progress["held_out"]], 1)
+        return ArraySplit(first[0], first[1] > 0), ArraySplit(last[0], last[1] > 0)
 
     @property
     def name(self) -> str:
