@@ -12,7 +12,7 @@ from support import REFERENCE, ROOT, SENTENCE, TINY, finish, flags, start
 
 import sflm_jax
 from sflm_jax import main, methods, sweep
-from sflm_jax.commands import train as runs
+from sflm_jax.commands.train import train
 from sflm_jax.options import parsing
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -83,12 +83,14 @@ def test_the_commands_and_snippets_run_at_a_tiny_size(home, monkeypatch, capsys)
             assert "fits in" in finish(start(*arguments, "--config.model.depth=1"))
             continue
         small = {} if "--mode" in line else TINY_SUDOKU if "quickstart" in line else TINY_TEXT
+        if "gaussian" in line:
+            small = {key: value for key, value in small.items() if "sflm" not in key}
         assert main.main([*arguments, *flags(small)]) == 0, line
         ran += 1
     assert ran >= 8 and "Once upon a time" in capsys.readouterr().out
 
     def tiny_train(config, workdir, overrides):
-        return runs.train(config, workdir, overrides | TINY_TEXT)
+        return train(config, workdir, overrides | TINY_TEXT)
 
     monkeypatch.setattr(sflm_jax, "train", tiny_train, raising=False)
     for block in blocks("python"):
