@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import re
 import sys
@@ -25,7 +26,7 @@ from sflm_jax.training import settings as all_settings
 
 KEYS = all_settings.defaults()  # Before any test registers a part.
 NAMES = [kind.key for kind in all_settings.REGISTRIES]
-SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 2, "model.dropout": 0.1}
+SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 2}
 SMALL |= {"train.steps": 2, "train.batch_size": 4, "train.report": False, "eval.examples": 4}
 SUDOKU = {"data.task": "sudoku", "data.sudoku.size": 4, "data.sudoku.clues": 8, "sample.steps": 3}
 SUDOKU |= {"data.sudoku.train_puzzles": 20, "data.sudoku.validation_puzzles": 4}
@@ -35,6 +36,7 @@ RUNS = {
     "mdlm on pairs": {"method.name": "mdlm", "data.task": "pairs", "data.path": "pairs.jsonl"}
     | {"data.length": 12, "data.validation_share": 0.3, "sample.steps": 2},
 }
+BUILT = itertools.count()
 OTHER_VALUES = {
     "data.sudoku.size": 6,
     "eval.steps": (2,),
@@ -141,10 +143,17 @@ def trained(request, tmp_path_factory):
     pairs = (json.dumps({"question": prose(4, n), "answer": "a"}) for n in range(30))
     (folder / "pairs.jsonl").write_text("\n".join(pairs))
     with contextlib.chdir(folder):
-        for mode in ("train", "sample", "eval", "export"):
-            jax.clear_caches()  # Options are read while tracing.
+        # Options are read while tracing, so each mode gets a program that no other has traced.
+        flags["model.dropout"] = 0.1 + next(BUILT) / 1000
+        shapes = {
+            "train": {},
+            "sample": {"sample.count": 3},
+            "eval": {"eval.examples": 1},
+            "export": {},
+        }
+        for mode, changes in shapes.items():
             with watching_reads() as reads[mode]:
-                run_mode(mode, flags)
+                run_mode(mode, flags | changes)
     saved = json.loads((folder / "export" / "sflm_jax.json").read_text())
     reads["export"] = {"data.cache_dir", *parsing.flatten(saved)} - {"sample.ema"}
     reads["sample"] |= {"sample.ema", "mesh.fsdp", "mesh.tensor"}
@@ -190,6 +199,7 @@ def test_the_modes_of_a_new_run_refuse_an_option_of_another_part(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_that_trained_a_run_serves_in_every_mode(trained, monkeypatch):
     folder, flags, _ = trained
     monkeypatch.chdir(folder)
@@ -247,6 +257,7 @@ def test_generate_refuses_or_says_what_a_method_ignores(caplog):
     assert "sample.steps has no effect" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_base_schedules_shape_is_refused_or_followed_on_an_adaptive_model(tmp_path, capsys):
     def sampled(name, *flags):
         model, page = f"--model={REFERENCE / 'sflm_arch.ckpt'}", f"--html={tmp_path / name}"

@@ -241,6 +241,7 @@ def test_a_method_trains_its_own_weights_beside_a_frozen_teacher_and_resumes_wit
 # Samplers
 
 
+@pytest.mark.slow
 def test_a_sampler_is_chosen_when_sampling_and_its_passes_are_counted():
     class Twice(samplers.Sampler):
         share: float = 0.5
@@ -287,6 +288,7 @@ def test_recording_a_trajectory_makes_no_second_pass(name, monkeypatch):
     assert len(calls) == 2  # The scan's step, and the last one.
 
 
+@pytest.mark.slow
 def test_the_sampler_and_logits_work_under_jit_grad_jvp_and_vmap():
     lm, theirs = reference("sflm_dit")
     start, keys = jnp.asarray(theirs["noisy"][:1]), jax.random.key(0)[None]
