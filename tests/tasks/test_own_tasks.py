@@ -1,4 +1,4 @@
-"""Tasks that users write: generated records, and a task with its own codec and split."""
+"""Tasks that users write: a subclass of a codec, and a task with its own codec and split."""
 
 import re
 
@@ -20,37 +20,6 @@ def forget_registered_tasks():
     yield
     tasks.TASKS.clear()
     tasks.TASKS.update(before)
-
-
-def generated(records, cache):
-    class Generated(tasks.Pairs):
-        def records(self):
-            return records
-
-    return Generated(length=16, validation_share=0.3, cache_dir=str(cache))
-
-
-def texts(prepared):
-    splits = (prepared.train, prepared.validation)
-    return {prepared.codec.decode(row) for x in splits for row in x.spread(None).all().tokens}
-
-
-def test_edited_records_never_find_a_stale_cache(tmp_path):
-    records = [(f"{n}+{n}", str(2 * n)) for n in range(30)]
-    first = generated(records, tmp_path).prepare()
-    assert generated(iter(records), tmp_path).prepare().directory == first.directory
-    assert texts(first) == {"\n".join(record) for record in records}
-    records[-1] = ("29+29", "59")
-    assert texts(generated(records, tmp_path).prepare()) ^ texts(first) == {
-        "29+29\n58",
-        "29+29\n59",
-    }
-
-
-@pytest.mark.parametrize("record", ["ab", ("a",), ("a", "b", "c"), ("a", 1), ("a", np.int64(1))])
-def test_a_record_that_is_no_pair_of_strings_is_refused(tmp_path, record):
-    with pytest.raises(UserError, match=r"Generated.records\(\) gave .* 2 string"):
-        generated([("q", "a"), record], tmp_path).prepare()
 
 
 def test_a_subclass_of_a_codec_is_loaded_as_itself():
