@@ -31,7 +31,9 @@ class PredictorCorrector(samplers.Sampler):
         chosen = step.free & (order.argsort().argsort() < self.positions)
 
         tokens = method.draw(net, method.denoise(net, noisy, alpha), chosen, token_keys, step)
-        fresh = method.rotate(net, method.noise(net, noise_keys, length), tokens, chosen, alpha)
+        fresh = method.rotate(
+            net, method.draw_noise(net, noise_keys, length), tokens, chosen, alpha
+        )
         return noisy._replace(z=jnp.where(chosen[..., None], fresh, noisy.z))
 
 

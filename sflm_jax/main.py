@@ -51,9 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--html", metavar="FILE", help="the page of steps, or none (default: in WORKDIR/samples)")
 
     add = parser.add_argument_group("plan").add_argument
-    add("--devices", type=int, default=8, help="how many devices (default: 8)")
-    add("--platform", choices=["gpu", "tpu", "cpu"], default="gpu", help="(default: gpu)")
-    add("--memory", type=float, default=60, help="usable GiB on each device (default: 60)")
+    add("--devices", type=int, help="how many devices (default: 8)")
+    add("--platform", choices=["gpu", "tpu", "cpu"], help="(default: gpu)")
+    add("--memory", type=float, help="usable GiB on each device (default: 60)")
 
     add = parser.add_argument_group("several hosts").add_argument
     add("--distributed", action="store_true", help="find the other hosts of a TPU pod or Slurm job")
@@ -84,8 +84,9 @@ def read_overrides(flags: Sequence[str]) -> dict[str, str]:
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     uses = {"model": "sample eval export", "output": "sample export", "profile": "train sample"}
     uses |= dict.fromkeys(["prompt", "prompts", "format", "html"], "sample")
+    uses |= dict.fromkeys(["devices", "platform", "memory"], "plan")
     for flag, modes in uses.items():
-        if getattr(args, flag) and args.mode not in modes.split():
+        if getattr(args, flag) not in (None, False, []) and args.mode not in modes.split():
             raise UserError(f"--{flag} is for --mode={modes.replace(' ', ' or ')}.")
     if len({x is None for x in (args.coordinator, args.num_processes, args.process_id)}) > 1:
         raise UserError("--coordinator, --num_processes and --process_id go together.")
@@ -115,7 +116,8 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
             export.export_job(job, args.model, output := args.output or job.folder / "export")
             print(f"Exported to {output}")
         case "plan":
-            print(plan.preview(job, args.devices, args.platform, args.memory))
+            given = {"count": args.devices, "platform": args.platform, "gibibytes": args.memory}
+            print(plan.preview(job, **{name: x for name, x in given.items() if x is not None}))
 
 
 def reporting_errors(work: Callable[[], None], *, several_hosts: bool = False) -> int:

@@ -28,6 +28,7 @@ from sflm_jax.samplers import SAMPLERS, SampleOptions
 from sflm_jax.storage import ModelSpec
 from sflm_jax.tasks.codec import Prompt, Template
 from sflm_jax.tasks.samples import Samples
+from sflm_jax.tokens import FREE
 
 Rows = Sequence[Template] | np.ndarray  # Templates, or bare ids [batch, length] with FREE.
 
@@ -155,6 +156,8 @@ class LanguageModel:
             passes[again] += more_passes
             for old, new in zip(frames or (), new_frames or (), strict=True):
                 old[again] = new
+        if (tokens == FREE).any():
+            raise UserError("The sampler ended before it had written every position.")
         text = list(map(self.codec.text, used, tokens))
         return Samples(text, tokens, passes, frames, given, self.codec)
 
@@ -242,4 +245,6 @@ def load(
     named = parsing.flatten(method_options or {}, f"method.{stored.spec.method_name}.")
     parsing.check_keys(named, keys.values())
     values = stored.spec.values | named | ({"model.precision": precision} if precision else {})
-    return LanguageModel(dataclasses.replace(stored, spec=ModelSpec(values, stored.spec.codec)))
+    spec = ModelSpec(values, stored.spec.codec)
+    refuse_unused(named, METHODS.by_key(spec.method_name, spec.method.unused()))
+    return LanguageModel(dataclasses.replace(stored, spec=spec))

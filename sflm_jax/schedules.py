@@ -1,9 +1,11 @@
 """Schedules map time t to the signal level alpha. Both run from noise (0) to clean (1)."""
 
 import dataclasses
+import functools
 import math
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -48,6 +50,15 @@ class Cosine(Schedule):
 SCHEDULES = Registry("schedule", "schedule.name", Schedule, None)
 SCHEDULES.update(linear=Schedule, cosine=Cosine)
 register = SCHEDULES.register
+
+
+@functools.cache
+def has_jumps(schedule: Schedule) -> bool:
+    """Whether it rises by more than its derivative accounts for. The steep ends are left out."""
+    with jax.core.eval_context():
+        t = jnp.linspace(0.01, 0.99, 2**14)
+        progress, slope = map(np.asarray, jax.jvp(schedule, (t,), (jnp.ones_like(t),)))
+    return not abs(progress[-1] - progress[0] - 0.98 * slope.mean()) < 2e-3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

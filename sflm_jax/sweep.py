@@ -87,7 +87,7 @@ def run_row(
         if changed.keys() <= _unused(name, sampling).keys():
             return result["metrics"]
 
-    from sflm_jax.commands import train  # These import Orbax, which takes seconds.
+    from sflm_jax.commands import evaluate, train  # These import Orbax, which takes seconds.
     from sflm_jax.storage import checkpoints
 
     if result and run.exists() and not checkpoints.newest(run):
@@ -100,7 +100,8 @@ def run_row(
         train.conclude(fitted)
     del fitted  # Evaluation needs the device's memory.
     # The config supplies `sample` and `eval`, since another command may have changed the run's.
-    metrics, values = sflm_jax.evaluate(run, sampling, config=name), settings.to_dict()
+    scoring = {key: x for key, x in sampling.items() if key not in evaluate.UNREAD}
+    metrics, values = sflm_jax.evaluate(run, scoring, config=name), settings.to_dict()
     result = {"metrics": metrics, "settings": values, "inputs": inputs(values)}
     paths.write_atomically(kept, json.dumps(result, indent=1))
     return metrics

@@ -12,11 +12,12 @@ import sys
 import traceback
 
 import jax
+import ml_collections
 import pytest
-from support import REFERENCE, prose, reference
+from support import REFERENCE, ROOT, prose, reference
 
 import sflm_jax
-from sflm_jax import UserError, storage
+from sflm_jax import UserError, samplers, storage
 from sflm_jax.commands import config, evaluate, export, sample
 from sflm_jax.commands.jobs import Job
 from sflm_jax.main import main
@@ -243,6 +244,43 @@ def test_a_users_config_is_refused_for_what_it_names_but_may_prepare_for_flags()
         }
         with pytest.raises(UserError, match=r"eval\.judge would have no effect"):
             Job(config=same).settings()
+
+
+def test_a_config_is_checked_wherever_it_lies_and_however_it_was_copied(tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "_SHIPPED", tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "import sflm_jax\ndef get_config():\n    c = sflm_jax.default_config()\n"
+        "    c.method.sflm.update(alpha_max=0.5, truncation=0.2)\n    return c"
+    )
+    with pytest.raises(UserError, match="truncation would have no effect"):
+        Job(config="mine").settings()
+    best = sflm_jax.default_config(recipe="best")
+    expected = Job(config=best).settings().values
+    for same in (
+        ml_collections.ConfigDict(best.to_dict()),
+        ml_collections.FrozenConfigDict(best),
+        best.copy_and_resolve_references(),
+    ):
+        assert Job(config=same).settings().values == expected
+    best.sample.velocity = "exact"
+    assert Job(config=best).settings().sample.sampler == samplers.Sphere()
+
+
+def test_other_ways_of_naming_a_setting_are_checked_too(capsys):
+    with pytest.raises(UserError, match="adapt_every would have no effect"):
+        sflm_jax.load(REFERENCE / "sflm_inverted.ckpt", method_options={"adapt_every": 3})
+    assert main(["--config=text", "--devices=4"]) == 1
+    assert "--devices is for --mode=plan" in capsys.readouterr().err
+
+
+def test_a_run_says_that_it_keeps_its_data_and_takes_a_recipe_that_it_does_not_need(caplog):
+    mine = sflm_jax.default_config()
+    mine.data.path = "other.txt"
+    trained = sample.Trained(
+        Job(config=mine, workdir=ROOT / "tests/formats/1-hashed/run", overrides={"recipe": "best"}),
+        None,
+    )
+    assert "not the config's other.txt" in caplog.text and not trained.changed
 
 
 def test_generate_refuses_or_says_what_a_method_ignores(caplog):

@@ -11,10 +11,12 @@ import pytest
 from support import REFERENCE, logged, reference
 
 import sflm_jax
-from sflm_jax import UserError, methods, nets, samplers, schedules, tasks, vocab
+from sflm_jax import UserError, methods, nets, samplers, schedules, storage, tasks, vocab
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.trained import Trained
+from sflm_jax.evaluation.evaluator import Evaluator
 from sflm_jax.tokens import FREE
+from sflm_jax.training import finetune
 from sflm_jax.training.settings import REGISTRIES
 
 SFLM_FILE = REFERENCE / "sflm_dit.ckpt"
@@ -81,15 +83,61 @@ def test_a_subclass_keeps_a_default_that_it_changes():
     assert settings(naming("mine")).method.adapt_after == 5
     with pytest.raises(UserError, match="adapt_after would have no effect"):
         settings(naming("mine"), method__sflm__adapt_after=9)
-    plain = sflm_jax.default_config()
-    assert [settings(plain, data__task=name).task.length for name in ("short", "text")] == [16, 128]
-    assert settings(plain, data__task="short", data__length=20).task.length == 20
+    assert [settings("text", data__task=name).task.length for name in ("short", "text")] == [
+        16,
+        128,
+    ]
+    assert settings("text", data__task="short", data__short__length=20).task.length == 20
+
+
+def test_declaring_a_field_again_keeps_even_the_parents_own_default():
+    class Ablated(methods.SFLM):
+        self_conditioning: float = 0.0
+
+    class Half(samplers.Sphere):
+        renoise: float = 0.5
+
+    methods.register("ablated", Ablated)
+    samplers.register("half", Half)
+    found = settings(naming("ablated"), sample__name="half")
+    assert found.method.self_conditioning == 0 and found.sample.sampler == Half(settle=0.99)
+
+
+def test_a_backbones_subclass_inherits_its_options():
+    class Wide(nets.BACKBONES["dit"]):
+        ratio: int = 4
+
+    nets.register("wide", Wide)
+    nets.register("wider", type("Wider", (Wide,), {}))
+    found = settings("text", model__backbone="wider", model__wide__ratio=2)
+    assert found.values["model.wider.ratio"] == 2
+
+
+def test_a_subclass_follows_a_parent_whose_file_ran_again(tmp_path):
+    (tmp_path / "parent.py").write_text(
+        "from __future__ import annotations\nimport sflm_jax\nfrom sflm_jax import methods\n"
+        "from sflm_jax.options.ranges import Positive\n"
+        "class Parent(methods.SFLM):\n    w: Positive = 1\n"
+        "methods.register('parent', Parent)\n"
+        "def get_config():\n    c = sflm_jax.default_config()\n"
+        "    c.method.parent.w = 7\n    return c"
+    )
+    sflm_jax.default_config(tmp_path / "parent.py")
+    methods.register("child", type("Child", (methods.METHODS["parent"],), {}))
+    samplers.register("own", type("Own", (samplers.Sampler,), {"needs": methods.METHODS["parent"]}))
+    assert settings(tmp_path / "parent.py", method__name="child").method.w == 7
+    assert settings(tmp_path / "parent.py", method__name="parent", sample__name="own")
 
 
 @pytest.mark.parametrize(
     ("name", "cls", "message"),
     [
         ("mine", samplers.Sampler, "must be a subclass of Method"),
+        (
+            "mine",
+            type("Mine", (methods.SFLM,), {"__annotations__": {"draw": int}, "draw": 1}),
+            "hides",
+        ),
         ("my.own", methods.SFLM, "without dots"),
         ("name", methods.SFLM, "is a setting already"),
         ("mine", type("Mine", (methods.SFLM,), {"adaptive": False}), "annotate Mine.adaptive"),
@@ -146,6 +194,62 @@ def test_a_configs_subclass_runs_on_its_parents_checkpoint(caplog):
         Trained(Job(config=config), REFERENCE / "mdlm.ckpt")
 
 
+def test_a_subclasss_model_keeps_its_options_under_its_parent_or_a_sibling(tmp_path):
+    class Inverted(methods.SFLM):
+        condition_on: str = "noise"
+
+    methods.register("inverted", Inverted)
+    methods.register("sevens", Sevens)
+    sflm_jax.export(SFLM_FILE, tmp_path, {"method.name": "inverted"})
+    saved = vars(sflm_jax.load(tmp_path).method)
+    assert saved["condition_on"] == "noise" and saved["alpha_max"]
+    for name in ("sflm", "sevens"):
+        assert (
+            vars(Trained(Job(overrides={"method.name": name}), tmp_path).stored.spec.method)
+            == saved
+        )
+        assert vars(settings(naming(name), train__init_from=tmp_path).method) == saved
+
+
+def test_fine_tuning_adds_a_methods_new_weights_and_a_teacher_must_have_the_layout():
+    class More(Student):
+        def own_weights(self, key, network):
+            return super().own_weights(key, network) | {"more": jnp.ones(3)}
+
+    methods.register("more", More)
+    methods.register("student", Student)
+    stored = storage.read_model(SFLM_FILE)
+    codec = stored.spec.codec
+    for name in ("student", "more"):
+        tuned = settings(naming(name), train__init_from=SFLM_FILE)
+        stored = finetune.as_source(stored, tuned, codec)
+        stored.params["method"]["log_weight"] += 1
+    assert stored.params["method"]["log_weight"] == 2 and stored.params["method"]["more"].sum() == 3
+    with pytest.raises(UserError, match="The teacher has in_place=False"):
+        finetune.as_teacher(stored, tuned, tasks.Sudoku(in_place=True).codec())
+
+
+def test_a_task_whose_examples_would_be_ignored_is_refused():
+    with pytest.raises(UserError, match="examples would never be called"):
+        tasks.register("mine", type("Mine", (tasks.Sudoku,), {"examples": lambda *_: None}))
+
+
+def test_a_tasks_score_may_hold_arrays_and_its_sampling_changes_are_checked(monkeypatch):
+    class Mine(tasks.Sudoku):
+        def score(self, evaluation):
+            monkeypatch.setattr(lm, "fill", lambda rows, options: options)
+            assert evaluation.generate([[]], velocity="exact").sampler.renoise == 0
+            assert evaluation.generate([[]], top_k=3).sampler.renoise == 1
+            with pytest.raises(UserError, match="not allowed"):
+                evaluation.generate([[]], temperature=-1)
+            return tasks.Result({"share": jnp.float32(0.5)}, [{"ids": np.arange(2)}])
+
+    trained = Trained(Job(overrides={"sample.renoise": 1}), SFLM_FILE)
+    lm, own = trained.open(), trained.settings
+    result = Evaluator(own.eval, Mine(), own.sample, lm.codec, lm.provenance, None)(lm)
+    assert result == ({"share": 0.5}, [{"ids": [0, 1]}]) and type(result.metrics["share"]) is float
+
+
 def test_fine_tuning_trains_the_method_that_a_config_names_and_else_the_sources():
     methods.register("sevens", Sevens)
     tuned = settings(naming("sevens"), train__init_from=SFLM_FILE)
@@ -188,6 +292,25 @@ def test_a_schedule_that_cannot_work_is_refused():
             settings("sudoku", method__name=method, schedule__name=name).spec(
                 tasks.Sudoku().codec()
             )
+
+
+def test_a_bound_refuses_a_schedule_with_jumps_but_not_a_steep_one():
+    def slope(shape):
+        schedule = type("Shape", (schedules.Schedule,), {"__call__": lambda _, t: shape(t)})()
+        return jax.eval_shape(methods.MDLM(named_schedule=schedule).slope, net, jnp.ones(1))
+
+    net = reference("mdlm")[0].net
+    assert slope(lambda t: t**0.1).shape == (1,)
+    with pytest.raises(UserError, match="without jumps"):
+        slope(lambda t: 0.9 * t + 0.1 * (t > 0.5))
+
+
+def test_a_loss_adds_to_an_array_by_position():
+    loss = vocab.Loss(jnp.float32(6), jnp.ones((2, 3)))
+    total = sum([loss, 0.5 * jnp.ones((2, 3)), jnp.ones((2, 3)) + loss])
+    assert total.total == 21 and (total.by_position == 3.5).all()
+    with pytest.raises(TypeError, match="shape"):
+        loss + jnp.ones(())
 
 
 # A method's own weights, its teacher and its extra losses
@@ -276,6 +399,40 @@ def test_a_sampler_is_chosen_when_sampling_and_its_passes_are_counted():
     assert lm.options("twice", share=0.25).sampler == Twice(share=0.25)
     with pytest.raises(UserError, match=r"no setting shares"):
         lm.options("twice", shares=1)
+
+
+@pytest.mark.slow
+def test_a_step_inside_a_branch_and_a_guess_for_display_change_no_sample():
+    class Branching(methods.SFLM):
+        def step(self, net, noisy, step):
+            moved = functools.partial(super().step, net, noisy, step)
+            return jax.lax.cond(step.alpha[0] >= 0, moved, lambda: noisy)
+
+        def guess(self, net, noisy, step):
+            return jnp.zeros_like(step.template), jnp.ones(step.template.shape)
+
+    lm = reference("sflm_dit")[0]
+    arguments = (lm.net, jnp.full((1, 24), FREE), jax.random.key(0)[None], 3)
+    ours, usual = (
+        samplers.integrate(samplers.Sphere(commit=0.9), method, *arguments)
+        for method in (Branching(**vars(lm.method)), lm.method)
+    )
+    assert (ours.tokens == usual.tokens).all() and usual.passes == 3
+
+
+@pytest.mark.slow
+def test_passes_at_the_start_count_and_unwritten_positions_are_an_error():
+    class Warm(samplers.Sampler):
+        def start(self, method, net, step):
+            return method.step(net, method.start(net, step), step)
+
+        def times(self, method, steps, length):
+            return jnp.linspace(0, 1, steps + 1)
+
+    samplers.register("warm", Warm)
+    assert reference("sflm_dit")[0].generate([[]], sampler="warm", steps=1).passes == 2
+    with pytest.raises(UserError, match="before it had written every position"):
+        reference("ar")[0].generate([[]], sampler="warm", steps=1)
 
 
 @pytest.mark.parametrize("name", ["sflm_dit", "mdlm", "duo", "flm", "candi"])

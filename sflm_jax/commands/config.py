@@ -11,6 +11,7 @@ import ml_collections
 from sflm_jax.errors import UserError
 from sflm_jax.options import parsing, recipes
 from sflm_jax.runtime import paths
+from sflm_jax.tasks.tables import SHIPPED_CONFIGS
 from sflm_jax.training.settings import REGISTRIES, Settings, defaults
 
 Config: TypeAlias = paths.PathLike | ml_collections.ConfigDict
@@ -37,6 +38,9 @@ class _Tracked(ml_collections.ConfigDict):
     def __setstate__(self, state: dict[str, Any]) -> None:  # Copying assigns every key.
         super().__setstate__(state)
         self.__dict__["assigned"] = set(state["assigned"])
+
+    def copy_and_resolve_references(self, visit_map: Any = None) -> "_Tracked":  # So does this.
+        return _tracked(self.to_dict(), _assigned(self))
 
 
 def _tracked(values: Mapping[str, Any], named: Mapping[str, Any]) -> _Tracked:
@@ -84,11 +88,19 @@ def read_config(config: Config) -> ConfigValues:
         raise UserError(
             f"Cannot read {path}, which should define get_config() -> ConfigDict; {reason}"
         ) from error
-    return values._replace(named={}) if path.resolve().parent == _SHIPPED.resolve() else values
+    # A fork's own files may lie beside the shipped ones.
+    is_shipped = path.resolve().parent == _SHIPPED.resolve() and path.stem in SHIPPED_CONFIGS
+    return values._replace(named={}) if is_shipped else values
 
 
 def _values(config: ml_collections.ConfigDict) -> ConfigValues:
-    return ConfigValues(parsing.flatten(config.to_dict()), parsing.flatten(_assigned(config)))
+    values = parsing.flatten(config.to_dict())
+    if isinstance(config, _Tracked):
+        named = parsing.flatten(_assigned(config))
+    else:
+        usual = defaults()
+        named = {key: x for key, x in values.items() if x != usual.get(key, ...)}
+    return ConfigValues(values | recipes.expand(named), named)
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,10 +116,15 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             if values.get(kind.key, "") not in ("", None, *kind)
         )
         parsing.check_keys((key for key in values if not key.startswith(absent)), known)
-        for kind in REGISTRIES:
-            values = kind.passed_on(values)
-        merged |= values
+        merged |= passed_on(values)
     return merged
+
+
+def passed_on(values: dict[str, Any]) -> dict[str, Any]:
+    """The values, also under the keys of the subclasses that inherit them."""
+    for kind in REGISTRIES:
+        values = kind.passed_on(values)
+    return values
 
 
 def resolve(*layers: Mapping[str, Any]) -> Settings:

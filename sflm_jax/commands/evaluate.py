@@ -12,6 +12,8 @@ from sflm_jax.evaluation.evaluator import Evaluator
 from sflm_jax.runtime import devices, hosts, paths
 from sflm_jax.tasks.figures import summary
 
+UNREAD = ("sample.count", "eval.every")
+
 
 def evaluate(
     workdir: paths.PathLike | None = None,
@@ -31,7 +33,7 @@ def evaluate(
     generates = task.generates or bool(settings.eval.metrics)
     read = ["eval.", "mesh.", "data." if needs_data else "data.cache_dir"]
     read += ["sample."] if generates else ["sample.seed", "sample.batch_size", "sample.ema"]
-    trained.refuse_unread(read, ["sample.count", "eval.every"])
+    trained.refuse_unread(read, UNREAD)
     lm = trained.open()
     trained.refuse_idle_changes(lm, samples=generates, loss=settings.eval.validation)
     held_out = trained.held_out(lm) if needs_data else None

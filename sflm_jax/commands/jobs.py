@@ -66,7 +66,7 @@ class Job:
         if self.config is not None and (source := Settings(values).train.init_from):
             # To fine-tune, the source supplies the model's settings that the user does not name.
             kept = {key: value for key, value in named.items() if key.startswith(GROUPS)}
-            values = merge(first, self.read_model(source).spec.values, kept, self.flags)
+            values = merge(first, self.read_model(source).spec.for_relatives(), kept, self.flags)
         self.refuse_unused(values)
         for key, value in (settings := Settings(values)).overridden.items():
             message = "Using %s=%s, as %s can only continue a prefix."
@@ -79,7 +79,8 @@ class Job:
         # A config may hold options for parts that flags choose, as in `method.duo.mark_prompt`.
         # Any other key must have an effect either now or under the config's own choices.
         config, named = self.configured
-        if keys := [key for key in named if key in reasons and key.count(".") == 1]:
+        chosen = Settings(values).values
+        if keys := [k for k in named if k in reasons and (k.count(".") == 1 or k in chosen)]:
             refuse_unused(keys, unused.by_parts(merge(config), ()))
 
     def teacher(self, settings: Settings) -> StoredModel | None:

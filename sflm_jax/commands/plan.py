@@ -20,7 +20,7 @@ _COLLECTIVE = re.compile(
 )
 
 
-def preview(job: Job, count: int, platform: str, gibibytes: float) -> str:
+def preview(job: Job, count: int = 8, platform: str = "gpu", gibibytes: float = 60) -> str:
     """Call it before JAX has started: virtual CPU devices stand in for the real ones."""
     if not 1 <= count <= MAX_DEVICES or not 0 < gibibytes < math.inf:
         raise UserError(f"--devices must be from 1 to {MAX_DEVICES}, and --memory above 0.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from sflm_jax import storage
 from sflm_jax.commands import unused
-from sflm_jax.commands.config import merge, resolve
+from sflm_jax.commands.config import merge, passed_on, resolve
 from sflm_jax.commands.jobs import Job
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
@@ -19,8 +19,8 @@ from sflm_jax.runtime import devices, hosts, paths
 from sflm_jax.runtime.sharding import MeshSettings
 from sflm_jax.samplers import SAMPLERS
 from sflm_jax.schedules import SCHEDULES
-from sflm_jax.storage.spec import GROUPS, check_tokens
-from sflm_jax.tasks import TASKS, Codec
+from sflm_jax.storage.spec import GROUPS, check_layout, check_tokens
+from sflm_jax.tasks import TASKS
 from sflm_jax.tasks.provenance import HeldOut, held_out
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
@@ -44,11 +44,10 @@ class Trained:
             wanted = (latest | configured | flags).get("sample.ema", True)
             ema = parsing.convert(bool, wanted, "sample.ema")
         stored = storage.read_model(self.source, ema=ema)
-        own, codec = stored.spec.values, stored.spec.codec
+        own, codec = stored.spec.for_relatives(), stored.spec.codec
         run = {"data.task": codec.task} | (latest or stored.settings)
-        self._knows_data = any(
-            map(_names_data, [*(latest or stored.settings), *configured, *flags])
-        )
+        given = [*(latest or stored.settings), *configured, *flags]
+        self._knows_data = any(map(_names_data, given))
 
         parts = _other_parts(named, own) if model else {}
         values = merge(run, configured, own, parts, flags)
@@ -64,7 +63,12 @@ class Trained:
         same |= {kind.key: settings.values[kind.key] for kind in (METHODS, BACKBONES, SAMPLERS)}
         self._before = resolve(run, configured, own, same).values
         repeats = [self._before.items(), resolve(run, own, same).values.items()]
-        self.changed = [x[0] for x in settings.values.items() if not any(x in r for r in repeats)]
+        typed = passed_on(parts | job.flags)
+        self.changed = [
+            key
+            for key, x in settings.values.items()
+            if key in typed and not any((key, x) in r for r in repeats)
+        ]
 
     def _check_fits(self, own: dict[str, Any], configured: dict[str, Any]) -> None:
         """Refuses settings under which the weights would mean something else."""
@@ -76,10 +80,12 @@ class Trained:
             raise UserError(
                 f"{self.source} has {key}={own[key]}, which cannot change to {values[key]}."
             )
-        for key in sorted(configured.keys() & own.keys()):
-            if configured[key] != (kept := values.get(key, own[key])):
+        for key, kept in sorted((own | values).items()):
+            wanted = configured.get(key, kept)
+            is_fixed = key.startswith(GROUPS) or (_names_data(key) and not self.model)
+            if is_fixed and kept not in (wanted, str(wanted)):  # A path is kept as a string.
                 message = "The model keeps its %s=%s, not the config's %s."
-                logging.getLogger(__name__).warning(message, key, kept, configured[key])
+                logging.getLogger(__name__).warning(message, key, kept, wanted)
 
     def refuse_unread(self, read: Collection[str], unread: Collection[str] = ()) -> None:
         """The mode reads the model's keys and those that start as `read`, but not `unread`."""
@@ -113,7 +119,8 @@ class Trained:
                 "--config.data.path, or give a --prompt to sample."
             )
         if any(map(_names_data, job.flags)) or (self.model and job.config is not None):
-            _check_layout(lm.codec, task.codec())
+            check_tokens(lm.codec, codec := task.codec(), "The model")
+            check_layout(lm.codec, codec, "The model")
             prepared = job.prepare(self.settings, lm.codec)
         else:
             prepared = lm.provenance.own_data(task, lm.codec, job.not_data(self.settings))
@@ -135,11 +142,3 @@ def _other_parts(named: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 def _names_data(key: str) -> bool:
     return key.startswith("data.") and key != "data.cache_dir"
-
-
-def _check_layout(model: Codec, data: Codec) -> None:
-    check_tokens(model, data, "The model")
-    given = data.to_dict()
-    for key, value in model.to_dict().items():
-        if key != "tokenizer" and given.get(key) != value:
-            raise UserError(f"The model has {key}={value!r}, but the data has {given.get(key)!r}.")

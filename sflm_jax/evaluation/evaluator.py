@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from typing import Any
 
 from sflm_jax.errors import UserError
@@ -76,7 +77,9 @@ class Evaluator:
 
     def __call__(self, lm: LanguageModel) -> Result:
         evaluation = Evaluation(lm, self.options, self._held_out, self._problems)
-        found, samples = self.task.score(evaluation)
+        if not isinstance(result := self.task.score(evaluation), Result):
+            raise UserError(f"{type(self.task).__name__}.score must return a tasks.Result.")
+        found, samples = json.loads(json.dumps(result, default=lambda array: array.tolist()))
         found = found | {key: count for key, count in self._left_out.items() if count}
         if self._held_out and self.settings.validation:
             seed, batch_size = self.options.seed, self.options.batch_size

@@ -7,9 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sflm_jax import randomness, schedules, vocab
+from sflm_jax.errors import UserError
 from sflm_jax.nets import Net, Network, Params, Wiring
 from sflm_jax.options.parts import Unused
 from sflm_jax.randomness import Keys
@@ -28,13 +30,17 @@ class Memo:
 
     def __init__(self) -> None:
         self._results: dict[str, tuple[tuple[Any, ...], Any]] = {}
+        self._trace = get_opaque_trace_state()
 
     def get(self, name: str, inputs: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
         known = self._results.get(name)
         if known and all(map(operator.is_, known[0], inputs)):
             return known[1]
         result = compute()
-        self._results.setdefault(name, (inputs, result))
+        if (
+            self._trace == get_opaque_trace_state()
+        ):  # A result from inside a `cond` cannot leave it.
+            self._results.setdefault(name, (inputs, result))
         return result
 
 
@@ -136,6 +142,8 @@ class Method:
 
     def slope(self, net: Net, alpha: Alpha) -> Alpha:
         """d alpha / dt where the schedule reaches `alpha`. Evidence bounds are weighted by it."""
+        if self.named_schedule and schedules.has_jumps(self.named_schedule):
+            raise UserError("This method's loss needs a differentiable schedule without jumps.")
 
         def schedule(t: Array) -> Array:
             return self.alpha(net.network, net.schedule_table, t)
@@ -201,13 +209,15 @@ class Method:
     def finish(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
         return self.step(net, noisy, step._replace(next_alpha=jnp.ones_like(step.alpha)))
 
-    def hidden(self, net: Net, noisy: Noisy, step: Step) -> Vectors:
+    def hidden_states(self, net: Net, noisy: Noisy, step: Step) -> Vectors:
         """`denoise` at this step. A trajectory reuses the result."""
         return step.shared("hidden", net, noisy, lambda: self.denoise(net, noisy, step.alpha))
 
     def likeliest(self, net: Net, noisy: Noisy, step: Step) -> Tokens:
         """The model's best guess at each free position."""
-        return vocab.map_logits(vocab.argmax, net.head, self.hidden(net, noisy, step), step.free)
+        return vocab.map_logits(
+            vocab.argmax, net.head, self.hidden_states(net, noisy, step), step.free
+        )
 
     def decided(self, net: Net, noisy: Noisy) -> Tokens | int:
         """The tokens that no later step will change, and FREE elsewhere."""
@@ -217,7 +227,7 @@ class Method:
         """The likeliest token at each free position, and its probability."""
 
         def compute() -> Any:
-            hidden = self.hidden(net, noisy, step)
+            hidden = self.hidden_states(net, noisy, step)
             return vocab.map_logits(vocab.argmax_with_prob, net.head, hidden, step.free)
 
         return step.shared("guess", net, noisy, compute)

@@ -108,7 +108,7 @@ class CANDI(Method):
     def decided(self, net: Net, noisy: Hybrid) -> Tokens:
         return jnp.where(noisy.revealed, noisy.tokens, FREE)
 
-    def hidden(self, net: Net, noisy: Hybrid, step: Step) -> Vectors:
+    def hidden_states(self, net: Net, noisy: Hybrid, step: Step) -> Vectors:
         # The network is given this step's alpha but the next step's scale, as in the authors' code.
         scaled = noisy._replace(scale=_sampling_scale(net, step.next_alpha))
         return step.shared("hidden", net, noisy, lambda: self.denoise(net, scaled, step.alpha))
@@ -116,7 +116,9 @@ class CANDI(Method):
     def step(self, net: Net, noisy: Hybrid, step: Step) -> Hybrid:
         reveal_keys, token_keys = randomness.split(step.keys)
         scale, next_scale = _sampling_scale(net, step.alpha), _sampling_scale(net, step.next_alpha)
-        drawn = self.draw(net, self.hidden(net, noisy, step), ~noisy.revealed, token_keys, step)
+        drawn = self.draw(
+            net, self.hidden_states(net, noisy, step), ~noisy.revealed, token_keys, step
+        )
         pull = ((scale - next_scale) / next_scale**2)[:, None, None]
         chance = _EXCESS * (step.next_alpha - step.alpha) / (1 - step.alpha)
         return Hybrid(

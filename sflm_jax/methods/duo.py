@@ -97,7 +97,7 @@ class Duo(Method):
         # The normaliser is at least 1 - alpha, so most positions stay whatever the model says.
         may_change = step.free & (action * (1 - alpha) < to_random + to_drawn)
 
-        hidden = self.hidden(net, noisy, step)
+        hidden = self.hidden_states(net, noisy, step)
         keys = randomness.position_keys(draw_keys, noisy.shape[1])
         p_current, drawn = vocab.map_logits(
             _predict, net.head, hidden, may_change, noisy, keys, shared=(step.decoding,)

@@ -94,7 +94,7 @@ class FLM(Method):
                 logits = jnp.where(logits > vocab.IMPOSSIBLE / 2, capped, logits)
             return vocab.mean_embedding(decoding, table, logits, keys)
 
-        hidden = self.hidden(net, noisy, step)
+        hidden = self.hidden_states(net, noisy, step)
         keys = randomness.position_keys(step.keys, noisy.shape[1])
         shared = (step.decoding, vocab.aligned_table(net.table, net.head))
         target = vocab.map_logits(mean, net.head, hidden, step.free, keys, shared=shared)

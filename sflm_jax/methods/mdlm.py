@@ -54,5 +54,5 @@ class MDLM(Method):
         chance = (step.next_alpha - step.alpha) / (1 - step.alpha)
         reveal = randomness.uniform(reveal_keys, noisy.shape[1]) < chance[:, None]
         reveal &= step.free & (noisy == _mask_id(net))
-        hidden = self.hidden(net, noisy, step)
+        hidden = self.hidden_states(net, noisy, step)
         return jnp.where(reveal, self.draw(net, hidden, reveal, token_keys, step), noisy)

@@ -86,7 +86,7 @@ class SFLM(Method):
         return schedules.interpolate(table, t)
 
     def corrupt(self, net: Net, keys: Keys, tokens: Tokens, mask: Mask, alpha: Alpha) -> Flow:
-        z = self.rotate(net, self.noise(net, keys, tokens.shape[1]), tokens, mask, alpha)
+        z = self.rotate(net, self.draw_noise(net, keys, tokens.shape[1]), tokens, mask, alpha)
         noisy = self.encode(net, z, alpha)
         if not self.self_conditioning:
             return noisy
@@ -100,7 +100,7 @@ class SFLM(Method):
         )
         return noisy._replace(carry=carry)
 
-    def noise(self, net: Net, keys: Keys, length: int) -> Vectors:
+    def draw_noise(self, net: Net, keys: Keys, length: int) -> Vectors:
         return randomness.each(sphere.uniform, keys, (length, net.table.shape[1]))
 
     def rotate(self, net: Net, noise: Vectors, tokens: Tokens, mask: Mask, alpha: Alpha) -> Vectors:
@@ -112,7 +112,7 @@ class SFLM(Method):
         return dataclasses.replace(super().for_sampling(net), table=sphere.normalize(net.table))
 
     def start(self, net: Net, step: Step) -> Flow:
-        return self.encode(net, self.noise(net, step.keys, step.template.shape[1]), step.alpha)
+        return self.encode(net, self.draw_noise(net, step.keys, step.template.shape[1]), step.alpha)
 
     def clamp(self, net: Net, noisy: Flow, template: Tokens) -> Flow:
         """A committed token becomes part of the prompt."""
@@ -135,7 +135,7 @@ class SFLM(Method):
                 guess = vocab.argmax_with_prob(logits)
             return v, mean, guess if step.wants_guess else None
 
-        hidden, is_open = self.hidden(net, noisy, step), noisy.committed == FREE
+        hidden, is_open = self.hidden_states(net, noisy, step), noisy.committed == FREE
         keys = randomness.position_keys(step.keys, is_open.shape[1])
         shared = (step.decoding, vocab.aligned_table(net.table, net.head))
         v, carry, guess = vocab.map_logits(

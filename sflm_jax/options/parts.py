@@ -5,6 +5,7 @@ gets the keys `method.mine.FIELD`.
 """
 
 import dataclasses
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -47,6 +48,8 @@ class Registry(dict[str, type[T]]):
         """`key` chooses a class. The fields in `context` are passed by the caller, not the user."""
         self.kind, self.key, self.base, self.default = kind, key, base, default
         self.group, self._context = key.partition(".")[0], context
+        # Running a file or a notebook cell again replaces a class, whose subclasses remain.
+        self._replaced: dict[type, str] = {}
 
     def register(self, name: str, cls: type[T]) -> None:
         """Lets configs and flags choose the class by this name."""
@@ -57,6 +60,7 @@ class Registry(dict[str, type[T]]):
         for ancestor in reversed(cls.__mro__):
             if issubclass(ancestor, self.base) and "__dataclass_fields__" not in vars(ancestor):
                 dataclasses.dataclass(frozen=True, kw_only=True)(ancestor)
+        parents = [ancestor for ancestor in cls.__mro__[1:] if issubclass(ancestor, self.base)]
         for field in self._fields(cls).values():
             if not isinstance(field.default, bool | int | float | str | tuple | None):
                 raise UserError(
@@ -65,6 +69,12 @@ class Registry(dict[str, type[T]]):
                 )
             if getattr(cls, field.name, field.default) != field.default:  # `__init__` would win.
                 raise UserError(f"To change its default, annotate {cls.__name__}.{field.name}.")
+            if any(hasattr(x, field.name) and field.name not in self._fields(x) for x in parents):
+                raise UserError(f"{cls.__name__}.{field.name} hides its parent's. Rename it.")
+            if isinstance(field.type, str):  # Under `from __future__ import annotations`.
+                field.type = eval(field.type, vars(sys.modules[cls.__module__]))
+        if name in self:
+            self._replaced[self[name]] = name
         self[name] = cls
 
     def __missing__(self, name: str) -> type[T]:
@@ -75,25 +85,30 @@ class Registry(dict[str, type[T]]):
 
     def option_keys(self, name: str) -> dict[str, str]:
         """The key of each option of a class, by field."""
-        # A subclass that changes an option's default keeps its key.
-        fixed = {
-            field.name: field.metadata["key"]
-            for ancestor in self[name].__mro__
-            for field in vars(ancestor).get("__dataclass_fields__", {}).values()
-            if "key" in field.metadata
-        }
-        fields = self._fields(self[name])
-        return {field: fixed.get(field, f"{self.group}.{name}.{field}") for field in fields}
+        fields = self._fields(self[name]).values()
+        return {f.name: f.metadata.get("key", f"{self.group}.{name}.{f.name}") for f in fields}
 
     def defaults(self) -> dict[str, Any]:
-        """Every key of every class. Where classes disagree on a default, it is left to each."""
-        values: dict[str, Any] = {self.key: self.default}
-        for name, cls in self.items():
-            for field, key in self.option_keys(name).items():
-                default = self._fields(cls)[field].default
-                if values.setdefault(key, default) != default:
-                    values[key] = INHERITED
-        return values | dict.fromkeys(self._parent_keys(), INHERITED)
+        """Every key of every class."""
+        values = {key: x for name in self for key, x in self.choose({}, name).values.items()}
+        return values | dict.fromkeys(self._parent_keys(), INHERITED) | {self.key: self.default}
+
+    def lineage(self, cls: type) -> dict[str, type]:
+        """The registered classes among this one and its ancestors, nearest first, by name."""
+        names = self._replaced | {known: name for name, known in reversed(self.items())}
+        return {
+            names[ancestor]: ancestor for ancestor in cls.__mro__ if names.get(ancestor) in self
+        }
+
+    def with_ancestors(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A saved model's values, also under the keys of the classes that its own derives from."""
+        own = self.option_keys(values[self.key])
+        return {
+            key: values[own[field]]
+            for name in self.lineage(self[values[self.key]])
+            for field, key in self.option_keys(name).items()
+            if field in own
+        } | dict(values)
 
     def passed_on(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The values, with each one also given to the subclasses that do not set their own."""
@@ -142,16 +157,16 @@ class Registry(dict[str, type[T]]):
 
     def are_related(self, one: str, other: str) -> bool:
         """Whether both classes derive from one registered class, and so can share weights."""
-        return any(issubclass(self[one], c) and issubclass(self[other], c) for c in self.values())
+        return bool(self.lineage(self[one]).keys() & self.lineage(self[other]).keys())
 
     def _parent_keys(self) -> dict[str, str]:
         """For each inherited option's key, the same option's key in the parent. Parents first."""
-        names, found = {cls: name for name, cls in self.items()}, {}
+        found = {}
         for name, cls in sorted(self.items(), key=lambda item: len(item[1].__mro__)):
-            if parent := next((names[c] for c in cls.__mro__[1:] if c in names), None):
-                keys, own, theirs = self.option_keys(name), *map(self._fields, (cls, self[parent]))
+            for parent, base in [x for x in self.lineage(cls).items() if x[0] != name][:1]:
+                keys, own, theirs = self.option_keys(name), self._fields(cls), self._fields(base)
                 for field, key in self.option_keys(parent).items():
-                    if keys[field] != key and own[field].default == theirs[field].default:
+                    if field in own and own[field] is theirs.get(field) and keys[field] != key:
                         found[keys[field]] = key
         return found
 

@@ -21,6 +21,11 @@ class Sampler:
     # These options are traced, so a new value compiles nothing. Inside the scan, 0 becomes None.
     traced: ClassVar[tuple[str, ...]] = ()
 
+    @classmethod
+    def suits(cls, method: Method) -> bool:
+        """By name, since running a method's file again makes another class."""
+        return cls.needs.__name__ in (ancestor.__name__ for ancestor in type(method).__mro__)
+
     def times(self, method: Any, steps: int, length: int) -> Float[Array, " calls+1"]:
         return method.sampling_times(steps, length)
 

@@ -34,10 +34,10 @@ class SampleOptions:
     def from_values(cls, values: Mapping[str, Any], method: Method) -> Self:
         """Without a `sample.name`, the method's own sampler is used."""
         name = SAMPLERS.name_in(values) or method.sampler
-        if not isinstance(method, needed := SAMPLERS[name].needs):
-            fitting = (other for other, cls in SAMPLERS.items() if isinstance(method, cls.needs))
+        if not SAMPLERS[name].suits(method):
+            fitting = (other for other, cls in SAMPLERS.items() if cls.suits(method))
             raise UserError(
-                f"The sampler {name} runs on {needed.__name__}, and this model is "
+                f"The sampler {name} runs on {SAMPLERS[name].needs.__name__}, and this model is "
                 f"{type(method).__name__}. Choose from {', '.join(fitting)}."
             )
         return parsing.build(cls, values, "sample.", sampler=SAMPLERS.choose(values, name).make())

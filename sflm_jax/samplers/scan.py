@@ -60,6 +60,9 @@ def integrate(
         keys = randomness.key_at(step_keys, call)
         return Step(template, keys, decoding, alpha, next_alpha, calls, record, Memo())
 
+    def counting(passes: list[int]) -> Net:
+        return dataclasses.replace(net, on_call=lambda: passes.append(1))
+
     def advance(net: Net, so_far: Integrated, step: Step) -> Integrated:
         moved = sampler.step(method, net, so_far.state, step)
         return so_far._replace(state=method.clamp(net, moved, template))
@@ -74,13 +77,12 @@ def integrate(
         is_open = known == FREE
 
         def work(before: Integrated) -> Integrated:
-            step, passes = at(call), []
-            counting = dataclasses.replace(net, on_call=lambda: passes.append(1))
-            after = move(counting, before, step)
+            step, passes = at(call), list[int]()
+            after = move(counted := counting(passes), before, step)
             after = after._replace(passes=max(len(passes), 1) * is_open.any(1).astype(jnp.int32))
             if not record:
                 return after
-            guess = Frames(*method.guess(counting, before.state, step))
+            guess = Frames(*method.guess(counted, before.state, step))
             frame = jax.tree.map(functools.partial(jnp.where, is_open), guess, before.frames)
             return after._replace(frames=frame)
 
@@ -93,9 +95,9 @@ def integrate(
         result = visit(advance, noisy, call)
         return result.state, (result.passes, result.frames)
 
-    first = at(0)._replace(keys=start_keys)
+    first, started = at(0)._replace(keys=start_keys), list[int]()
     if initial is None:
-        noisy = sampler.start(method, net, first)
+        noisy = sampler.start(method, counting(started), first)
     else:
         noisy = method.encode(net, initial, first.alpha)
     noisy = method.clamp(net, noisy, template)
@@ -107,7 +109,7 @@ def integrate(
             frames,
             last.frames._replace(tokens=last.tokens),
         )
-    return Integrated(last.tokens, passes.sum(0) + last.passes, frames, noisy)
+    return Integrated(last.tokens, len(started) + passes.sum(0) + last.passes, frames, noisy)
 
 
 def _branch_if(needed: Bool[Array, ""], fn: Callable[[Any], Any], state: Any) -> Any:

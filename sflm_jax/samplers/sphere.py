@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from sflm_jax import randomness, sphere, vocab
-from sflm_jax.methods.base import Alpha, Step, Tokens
+from sflm_jax.methods.base import Alpha, Method, Step, Tokens
 from sflm_jax.methods.sflm import SFLM, Flow
 from sflm_jax.nets import Net
 from sflm_jax.options.parts import Unused, option
@@ -34,9 +34,8 @@ class Sphere(Sampler):
             moved = self._renoised(method, net, noisy, step)
         if not commits:
             return moved
-        return moved._replace(
-            committed=self._commit(moved.committed, *method.guess(net, noisy, step))
-        )
+        guess = Method.guess(method, net, noisy, step)  # A subclass's `guess` is only for display.
+        return moved._replace(committed=self._commit(moved.committed, *guess))
 
     def _renoised(self, method: SFLM, net: Net, noisy: Flow, step: Step) -> Flow:
         """Steps past alpha', and then rotates back towards fresh noise.
@@ -53,7 +52,7 @@ class Sphere(Sampler):
         decoding = dataclasses.replace(step.decoding, velocity="stochastic")
         far = step._replace(next_alpha=alpha_of(signal / kept), decoding=decoding)
         moved = method.step(net, noisy, far)
-        fresh = method.noise(net, randomness.key_at(step.keys, _FRESH_NOISE), noisy.z.shape[1])
+        fresh = method.draw_noise(net, randomness.key_at(step.keys, _FRESH_NOISE), noisy.z.shape[1])
         return moved._replace(z=sphere.slerp(fresh, moved.z, alpha_of(kept)))
 
     def _commit(self, committed: Tokens, best: Tokens, confidence: Array) -> Tokens:

@@ -70,8 +70,14 @@ class ModelSpec(Architecture):
         if not self.network.wiring.conditioned or np.array_equal(one, other):
             raise UserError(f"{self.method_name} does not follow schedule.name={name}. Unset it.")
 
+    def for_relatives(self) -> dict[str, Any]:
+        """`values`, under keys that also reach a related method or backbone."""
+        return BACKBONES.with_ancestors(METHODS.with_ancestors(self.values))
+
     def param_shapes(self) -> Params:
         own = jax.eval_shape(lambda: self.method.own_weights(jax.random.key(0), self.network))
+        if not isinstance(own, dict):
+            raise UserError(f"own_weights of {self.method_name} must return a dict of arrays.")
         return self.network.param_shapes() | ({"method": own} if own else {})
 
     def size(self) -> int:
@@ -114,6 +120,13 @@ def check_tokens(model: Codec, given: Codec, name: str) -> None:
             f"data's {given.vocabulary.size:,}). Set data.tokenizer to the model's; an export "
             "holds it as tokenizer.json."
         )
+
+
+def check_layout(model: Codec, data: Codec, name: str) -> None:
+    given = data.to_dict()
+    for key, value in model.to_dict().items():
+        if key != "tokenizer" and given.get(key) != value:
+            raise UserError(f"{name} has {key}={value!r}, but the data has {given.get(key)!r}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ def register(name: str, cls: type[Task]) -> None:
     """Lets `data.task` choose the class. A codec is saved under the name of its first task."""
     if (codec := getattr(cls, "codec_class", None)) is None:
         raise UserError(f"The task {name!r} must be a subclass of Task that sets codec_class.")
+    if cls.examples is not Task.examples and cls.shard is not Task.shard:
+        raise UserError(f"{cls.__name__}.examples would never be called. Subclass tasks.Task.")
     TASKS.register(name, cls)
     if not (codec.task in TASKS and TASKS[codec.task].codec_class is codec):
         codec.task = name

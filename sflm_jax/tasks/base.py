@@ -43,8 +43,12 @@ class Evaluation:
 
     def generate(self, prompts: Sequence[Any], **changes: Any) -> Samples:
         """Samples with the run's settings, or with changes such as `temperature=0.8`."""
-        templates = self.lm.templates(prompts, self.options)
-        return self.lm.fill(templates, dataclasses.replace(self.options, **changes))
+        options = self.options
+        if changes:
+            checked = vars(self.lm.options(**changes))
+            changed = checked.keys() & {"sampler", *changes}
+            options = dataclasses.replace(options, **{name: checked[name] for name in changed})
+        return self.lm.fill(self.lm.templates(prompts, options), options)
 
     @functools.cached_property
     def examples(self) -> Batch:

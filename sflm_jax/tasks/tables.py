@@ -84,3 +84,5 @@ TABLES = {
         },
     ),
 }
+
+SHIPPED_CONFIGS = {"quickstart", "text", *(table.config for table in TABLES.values())}

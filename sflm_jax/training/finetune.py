@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from sflm_jax.errors import UserError
-from sflm_jax.storage.spec import ModelSpec, StoredModel, check_tokens
+from sflm_jax.options import parsing
+from sflm_jax.storage.spec import ModelSpec, StoredModel, check_layout, check_tokens
 from sflm_jax.tasks import Codec
 from sflm_jax.training.settings import Settings
 
@@ -25,23 +26,26 @@ def as_source(source: StoredModel, settings: Settings, codec: Codec) -> StoredMo
         rows = np.append(np.arange(spec.network.wiring.rows - 1), old.network.wiring.rows - 1)
         for name in params.keys() & {"table", "head_kernel", "head_bias", "head_gain"}:
             params[name] = np.take(params[name], rows, 0 if name == "table" else -1)
-    for name, what in {"carry": "self-conditioning", "method": "weights of its method"}.items():
-        if name in params and name not in shapes:
-            del params[name]
-            logging.getLogger(__name__).warning("%s has %s, which this run leaves out.", path, what)
+    own = spec.method.own_weights(jax.random.key(settings.seed), spec.network)
+    fresh = {"method": own}
     if "carry" in shapes:  # At zero, self-conditioning changes nothing yet.
-        params.setdefault(
-            "carry", {"kernel": np.zeros(shapes["carry"]["kernel"].shape, np.float32)}
-        )
-    if "method" in shapes and "method" not in params:
-        params["method"] = spec.method.own_weights(jax.random.key(settings.seed), spec.network)
+        fresh["carry"] = {"kernel": np.zeros(shapes["carry"]["kernel"].shape, np.float32)}
+    weights, wanted = parsing.flatten(fresh) | parsing.flatten(params), parsing.flatten(shapes)
+    for name in [x for x in weights if x.startswith(("carry.", "method.")) and x not in wanted]:
+        what = "self-conditioning" if name.startswith("carry.") else name
+        logging.getLogger(__name__).warning("%s has %s, which this run leaves out.", path, what)
+        del weights[name]
     bases = [getattr(x.method.adaptive_schedule(x.network, 1), "base", None) for x in (old, spec)]
     table = source.schedule_table if bases[0] == bases[1] else None
-    return _with_hashes(source, settings, spec=spec, params=params, schedule_table=table)
+    return _with_hashes(
+        source, settings, spec=spec, params=parsing.unflatten(weights), schedule_table=table
+    )
 
 
 def as_teacher(teacher: StoredModel, settings: Settings, codec: Codec) -> StoredModel:
     check_tokens(teacher.spec.codec, codec, "The teacher")
+    if codec.fixed_length or teacher.spec.model.learned_positions:  # Free text has any length.
+        check_layout(teacher.spec.codec, codec, "The teacher")
     return _with_hashes(teacher, settings, spec=teacher_spec(teacher.spec.values, settings, codec))
 
 

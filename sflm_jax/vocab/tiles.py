@@ -60,15 +60,22 @@ class Loss:
 
     __array_ufunc__ = None  # Makes a NumPy scalar leave `*` to this class.
 
-    def __add__(self, other: Self) -> Self:
-        return jax.tree.map(jnp.add, self, other) if isinstance(other, Loss) else NotImplemented
+    def __add__(self, other: Any) -> "Loss":
+        """`other` may be an array of losses by position, or the 0 that `sum` starts from."""
+        if isinstance(other, int) and other == 0:
+            return self
+        if not isinstance(other, Loss):
+            if jnp.shape(other) != self.by_position.shape:
+                raise TypeError(f"Cannot add shape {jnp.shape(other)} to a Loss by position.")
+            other = Loss(other.sum(), other)
+        return jax.tree.map(jnp.add, self, other)
 
     def __mul__(self, factor: Float[ArrayLike, ""]) -> Self:
         if jnp.ndim(factor):
             raise TypeError("A Loss is scaled by one number. Give arrays to sum_losses as weights.")
         return jax.tree.map(lambda x: factor * x, self)
 
-    __rmul__ = __mul__
+    __radd__, __rmul__ = __add__, __mul__
 
 
 def block_size(ids: int) -> int:

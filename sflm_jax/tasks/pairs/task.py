@@ -78,8 +78,7 @@ class Pairs(Corpus):
         return codec
 
     def unused(self, training: bool) -> Unused:
-        unused = {} if self.gsm8k else {"prose": "it is for eval.gsm8k, which is not set"}
-        return super().unused(training) | unused
+        return {} if self.gsm8k else {"prose": "it is for eval.gsm8k, which is not set"}
 
     def recipe(self, codec: PairsCodec) -> list[Any]:
         layout = [{"task": codec.task, **codec.to_dict()}, self.prompt_column, self.answer_column]

@@ -48,8 +48,7 @@ class Text(Corpus):
     def unused(self, training: bool) -> Unused:
         reason = "it needs a judge: --config.eval.judge=openai-community/gpt2"
         unused = {} if self.judge else dict.fromkeys(["samples", "temperatures", "steps"], reason)
-        unused |= {} if training else {"prompt_rate": "it is for training"}
-        return super().unused(training) | unused
+        return unused if training else unused | {"prompt_rate": "it is for training"}
 
     def recipe(self, codec: TextCodec) -> list[Any]:
         return [codec.tokenizer.json, self.text_column]
@@ -146,7 +145,8 @@ class Text(Corpus):
         metrics, samples = {}, []
         for steps, temperature in dict.fromkeys([own, *grid]):
             point = {"steps": steps, "temperature": temperature}
-            out = evaluation.generate([[]] * self.samples, **point)
+            changes = dict(point.items() - vars(evaluation.options).items())
+            out = evaluation.generate([[]] * self.samples, **changes)
             scores = judge.score([perplexity.judged_text(codec.tokenizer, x) for x in out.tokens])
             found: dict[str, Any] = {"judged_tokens": 0}  # Only EOS, which must not end training.
             if scores.targets.any():
