@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax import randomness, samplers, storage
+from sflm_jax import randomness, samplers, scoring, storage
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS, Method
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
 from sflm_jax.options import parsing, recipes
 from sflm_jax.options.parts import refuse_unused
+from sflm_jax.options.ranges import Positive, Seed
 from sflm_jax.runtime import devices, paths, platforms, sharding
 from sflm_jax.runtime.sharding import MeshSettings
 from sflm_jax.samplers import SAMPLERS, SampleOptions
@@ -114,6 +115,24 @@ class LanguageModel:
                 f"solve needs a model of puzzles; this one's task is {self.codec.task}."
             )
         return self.generate(puzzles, **options).text
+
+    def score(
+        self,
+        texts: Iterable[Any],
+        prompts: Iterable[Any] | None = None,
+        *,
+        draws: int = 32,
+        seed: int = 0,
+        batch_size: int | None = None,
+    ) -> scoring.Scores:
+        """The log-probability of what follows each text's prompt, or a lower bound on it.
+
+        A text is a string, or token ids that are used as they are; its prompt is a prefix of it.
+        A bound takes `draws` passes for each window of a text. AR is exact, in one.
+        """
+        draws, seed = parsing.convert(Positive, draws, "draws"), parsing.convert(Seed, seed, "seed")
+        batch_size = parsing.convert(Positive | None, batch_size, "batch_size")
+        return scoring.score(self, texts, prompts, draws, seed, batch_size)
 
     def logits(self, noisy: ArrayLike, alpha: ArrayLike | None = None) -> Float[Array, "b l v"]:
         """The backbone's output for the method's own input, at signal levels of shape [batch].

@@ -28,6 +28,10 @@ def fold(keys: Keys, stream: Int[ArrayLike, ""]) -> Keys:
     return key_at(key_at(keys, jnp.uint32(2**32 - 1)), stream)  # No sequence is that long.
 
 
+def fold_each(keys: Keys, numbers: Int[Array, " b"]) -> Keys:
+    return jax.vmap(jax.random.fold_in)(keys, numbers)
+
+
 def split(keys: Keys, count: int = 2) -> Key[Array, "count b"]:
     """Independent keys for `count` purposes; unpack the result."""
     return position_keys(keys, count).T

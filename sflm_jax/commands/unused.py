@@ -31,6 +31,9 @@ def by_parts(values: Mapping[str, Any], named: Collection[str]) -> Unused:
     unused |= settings.sample.unused(method, named)
     for key, value in settings.overridden.items():
         unused[key] = f"{settings.method_name} continues only prefixes, so it needs {key}={value}"
+    has_bits = settings.eval.validation and settings.task.codec_class.count_bytes
+    if settings.eval.draws and not (has_bits and method.likelihood == "bound"):
+        unused["eval.draws"] = "this evaluation draws no bound on bits a byte"
     if settings.train.teacher and not method.reads_teacher:
         unused["train.teacher"] = f"{settings.method_name} reads no teacher"
     if not method.wiring(Vocabulary(size=2, bos=0)).conditioned:

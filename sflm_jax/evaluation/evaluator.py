@@ -7,16 +7,19 @@ from typing import Any
 
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation import metrics
+from sflm_jax.evaluation.likelihood import held_out_likelihood
 from sflm_jax.evaluation.scored import Scored
 from sflm_jax.evaluation.validation import ExampleLosses, example_losses, mean_loss
 from sflm_jax.inputs.seen import has_examples
 from sflm_jax.inputs.shards import digest
 from sflm_jax.inputs.splits import spread
 from sflm_jax.model import LanguageModel
-from sflm_jax.options.ranges import Positive
+from sflm_jax.options.ranges import NonNegative, Positive
 from sflm_jax.samplers import SampleOptions
 from sflm_jax.tasks import Codec, Evaluation, Result, Task
 from sflm_jax.tasks.provenance import HeldOut, Provenance
+
+_INTERIM_DRAWS = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,7 @@ class EvalSettings:
     every: Positive | None = None  # Steps between evaluations. There is always one at the end.
     examples: Positive | None = None  # At most this many examples or problems.
     validation: bool = True  # Whether to compute the loss on the held-out data.
+    draws: NonNegative = 64  # For bits a byte: the most passes for an example. 0 leaves it out.
     metrics: tuple[str, ...] = ()  # Names given to `evaluation.register`.
 
     def needs_data(self, task: Task) -> bool:
@@ -75,7 +79,8 @@ class Evaluator:
         )
         return chosen
 
-    def __call__(self, lm: LanguageModel) -> Result:
+    def __call__(self, lm: LanguageModel, *, interim: bool = False) -> Result:
+        """An `interim` evaluation, during training, makes few draws of a bound."""
         evaluation = Evaluation(lm, self.options, self._held_out, self._problems)
         if not isinstance(result := self.task.score(evaluation), Result):
             raise UserError(f"{type(self.task).__name__}.score must return a tasks.Result.")
@@ -85,6 +90,9 @@ class Evaluator:
             seed, batch_size = self.options.seed, self.options.batch_size
             self.losses = example_losses(lm, self._held_out, seed, batch_size)
             found |= mean_loss(self.losses, lm.method.perplexity_key)
+            draws = min(self.settings.draws, _INTERIM_DRAWS) if interim else self.settings.draws
+            if draws and lm.method.likelihood and lm.codec.count_bytes:
+                found |= held_out_likelihood(lm, self._held_out, draws, seed, batch_size)
         for name in self.settings.metrics:
             if name in {*found, "step", "loss"}:
                 raise UserError(f"A metric named {name} exists already. Register yours as another.")

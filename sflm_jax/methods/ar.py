@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from sflm_jax import vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, with_mask_row
+from sflm_jax.methods.base import Alpha, Mask, Method, Scoring, Step, Tokens, Vectors, with_mask_row
 from sflm_jax.nets import Net, Wiring
 from sflm_jax.nets.attention import Cache
 from sflm_jax.randomness import Keys
@@ -24,6 +24,7 @@ class Partial(NamedTuple):
 class AR(Method):
     infills = False
     has_velocity = False
+    likelihood = "exact"
     perplexity_key = "perplexity"
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
@@ -42,6 +43,11 @@ class AR(Method):
 
     def loss(self, net: Net, noisy: Tokens, tokens: Tokens, mask: Mask, alpha: Alpha) -> vocab.Loss:
         return super().loss(net, noisy, jnp.roll(tokens, -1, 1), self.scored(mask), alpha)
+
+    def nll_bound(self, net: Net, batch: Scoring) -> Float[Array, "b l"]:
+        hidden = self.denoise(net, batch.tokens, batch.quantile)
+        scored, targets = self.scored(batch.scored), jnp.roll(batch.tokens, -1, 1)
+        return vocab.sum_losses(vocab.cross_entropy, net.head, hidden, scored, targets).by_position
 
     def sampling_times(self, steps: int, length: int) -> Float[Array, " l"]:
         return jnp.linspace(0, 1, length)  # One call for each token after the first.

@@ -83,6 +83,25 @@ class TrainingBatch(NamedTuple):
     teacher: Teacher | None  # If the method sets `reads_teacher`.
 
 
+class Scoring(NamedTuple):
+    """What `Method.nll_bound` gets. Positions that are neither given nor scored stay hidden."""
+
+    keys: Keys
+    quantile: Float[Array, " b"]  # Uniform on [0, 1), and stratified. It chooses the noise level.
+    tokens: Tokens
+    given: Mask
+    scored: Mask
+
+    def level(self, end: float) -> tuple[Alpha, Bool[Array, " b"], Alpha]:
+        """For an integral from 0 to `end` plus a term at `end`, which gets a quarter of the draws.
+
+        Returns each draw's level, whether it is for that last term, and its weight.
+        """
+        at_end = self.quantile >= 0.75
+        level = end * jnp.clip(self.quantile / 0.75, 1e-4, 1)
+        return level, at_end, jnp.where(at_end, 4, end / 0.75)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Method:
     """Hashable options and pure functions. The fields appear as `method.NAME.FIELD` in configs.
@@ -95,6 +114,7 @@ class Method:
     sampler: ClassVar[str] = "plain"  # The name of its default sampler.
     has_velocity: ClassVar[bool] = True  # Whether its step reads `step.decoding.velocity`.
     reads_teacher: ClassVar[bool] = False
+    likelihood: ClassVar[str | None] = None  # What `nll_bound` gives: "exact", or a "bound".
 
     named_schedule: schedules.Schedule | None = None  # That of `schedule.name`.
 
@@ -189,6 +209,10 @@ class Method:
     def training_losses(self, net: Net, batch: TrainingBatch) -> dict[str, Any]:
         """Training minimises "loss" and logs all. Each is a `vocab.Loss` or an array [b, l]."""
         return {"loss": self.denoising_loss(net, batch.keys, batch.tokens, batch.mask, batch.alpha)}
+
+    def nll_bound(self, net: Net, batch: Scoring) -> Float[Array, "b l"]:
+        """Terms whose sum, in expectation, is at least -log p(scored tokens | given tokens)."""
+        raise NotImplementedError
 
     # Sampling: `start`, then `step` at every time but the last two, then `finish`.
 

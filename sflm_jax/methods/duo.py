@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
 from sflm_jax import randomness, vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, noise_level
+from sflm_jax.methods.base import Alpha, Mask, Method, Scoring, Step, Tokens, Vectors, noise_level
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE
@@ -59,6 +59,7 @@ def _predict(
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Duo(Method):
     has_velocity = False
+    likelihood = "bound"
     perplexity_key = "perplexity_bound"
 
     # Noise is made of ordinary tokens, so the model cannot find an unmarked prompt if it moves.
@@ -84,6 +85,17 @@ class Duo(Method):
         levels = (jnp.broadcast_to(x[:, None], mask.shape) for x in (alpha, self.slope(net, alpha)))
         ids = noisy % len(net.table)
         return vocab.sum_losses(evidence_bound, net.head, hidden, mask, tokens, ids, *levels)
+
+    def nll_bound(self, net: Net, batch: Scoring) -> Float[Array, "b l"]:
+        """The training bound over all alpha, as 1 - u^2: the rare errors near 1 weigh the most."""
+        where_keys, token_keys = randomness.split(batch.keys)
+        u = jnp.broadcast_to(jnp.maximum(batch.quantile, 1e-3)[:, None], batch.tokens.shape)
+        kept = batch.scored & (randomness.uniform(where_keys, u.shape[1]) >= u**2)
+        ids = jnp.where(kept, batch.tokens, self._random_tokens(net, token_keys, batch.tokens))
+        noisy = self.clamp(net, ids, jnp.where(batch.given, batch.tokens, FREE))
+        hidden = self.denoise(net, noisy, 1 - u[:, 0] ** 2)
+        rows = (batch.tokens, ids, 1 - u**2, 2 * u)
+        return vocab.sum_losses(evidence_bound, net.head, hidden, batch.scored, *rows).by_position
 
     def start(self, net: Net, step: Step) -> Tokens:
         return self._random_tokens(net, step.keys, step.template)

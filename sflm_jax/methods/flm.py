@@ -7,12 +7,13 @@ So the state kept here is that product, which is d wide whatever the vocabulary.
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from sflm_jax import randomness, schedules, vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors
+from sflm_jax.methods.base import Alpha, Mask, Method, Scoring, Step, Tokens, Vectors
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.nets.attention import soft_cap
 from sflm_jax.options.ranges import PositiveFloat
@@ -37,6 +38,8 @@ def time_warp(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FLM(Method):
+    likelihood = "bound"
+
     attention_cap: PositiveFloat | None = None  # The FLM paper uses 50.
     logit_cap: PositiveFloat | None = None  # The FLM paper uses 30.
     dense_noise: bool = False  # Draws a number for every id, as published; see `project_noise`.
@@ -78,6 +81,28 @@ class FLM(Method):
 
         fn = capped if self.logit_cap else vocab.cross_entropy
         return vocab.sum_losses(fn, net.head, self.denoise(net, noisy, alpha), mask, tokens)
+
+    def nll_bound(self, net: Net, batch: Scoring) -> Float[Array, "b l"]:
+        """The Gaussian diffusion's bound: the integral of r |onehot(x) - p|^2 over the ratio
+        r = alpha / (1 - alpha) of signal to noise, plus the cross-entropy where it ends."""
+        end = np.interp(0.999, *time_warp(net.vocabulary.size))
+        ratio, at_end, weight = batch.level(float(end / (1 - end)))
+
+        def term(logits: Array, clean: Array, ratio: Array, at_end: Array) -> Array:
+            log_p = jax.nn.log_softmax(soft_cap(logits, self.logit_cap))
+            own = jnp.take_along_axis(log_p, clean[:, None], -1)[:, 0]
+            return jnp.where(
+                at_end, -own, ratio * (1 - 2 * jnp.exp(own) + jnp.exp(2 * log_p).sum(-1))
+            )
+
+        alpha = ratio / (1 + ratio)
+        signal = jnp.where(batch.given, 1, batch.scored * alpha[:, None])[..., None]
+        noise = vocab.project_noise(batch.keys, net.table, batch.tokens.shape[1])
+        spread = jnp.where(batch.given, 0, 1 - alpha[:, None])[..., None]
+        hidden = self.denoise(net, spread * noise + signal * net.table[batch.tokens], alpha)
+        rows = (jnp.broadcast_to(x[:, None], batch.tokens.shape) for x in (ratio, at_end))
+        weights = batch.scored * weight[:, None]
+        return vocab.sum_losses(term, net.head, hidden, weights, batch.tokens, *rows).by_position
 
     def start(self, net: Net, step: Step) -> Vectors:
         return vocab.project_noise(step.keys, net.table, step.template.shape[1])

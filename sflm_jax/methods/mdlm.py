@@ -3,9 +3,10 @@
 import dataclasses
 
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from sflm_jax import randomness, vocab
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, with_mask_row
+from sflm_jax.methods.base import Alpha, Mask, Method, Scoring, Step, Tokens, Vectors, with_mask_row
 from sflm_jax.nets import Net, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
@@ -26,6 +27,7 @@ def _mask_id(net: Net) -> int:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MDLM(Method):
     has_velocity = False
+    likelihood = "bound"
     perplexity_key = "perplexity_bound"
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
@@ -42,6 +44,22 @@ class MDLM(Method):
         hidden = self.denoise(net, noisy, alpha)
         masked = mask & (noisy == _mask_id(net))
         return masked_loss(net.head, hidden, tokens, masked, alpha, self.slope(net, alpha))
+
+    def nll_bound(self, net: Net, batch: Scoring) -> Float[Array, "b l"]:
+        """Masks exactly n of the m scored positions, with n uniform, and weights them by m / n.
+
+        That has the mean of the training bound over all alpha, and far less variance.
+        """
+        scored = batch.scored.sum(1, keepdims=True)
+        count = jnp.minimum(jnp.floor(batch.quantile[:, None] * scored) + 1, jnp.maximum(scored, 1))
+        order = jnp.where(batch.scored, randomness.uniform(batch.keys, batch.tokens.shape[1]), 2)
+        masked = batch.scored & (order.argsort().argsort() < count)
+        noisy = jnp.where(batch.given | (batch.scored & ~masked), batch.tokens, _mask_id(net))
+        hidden = self.denoise(net, noisy, 1 - batch.quantile)
+        losses = vocab.sum_losses(
+            vocab.cross_entropy, net.head, hidden, masked * scored / count, batch.tokens
+        )
+        return losses.by_position
 
     def start(self, net: Net, step: Step) -> Tokens:
         return jnp.full_like(step.template, _mask_id(net))

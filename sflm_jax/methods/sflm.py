@@ -5,11 +5,12 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from sflm_jax import randomness, schedules, sphere, vocab
 from sflm_jax.errors import UserError
-from sflm_jax.methods.base import Alpha, Mask, Method, Step, Tokens, Vectors, noise_level
+from sflm_jax.methods.base import Alpha, Mask, Method, Scoring, Step, Tokens, Vectors, noise_level
+from sflm_jax.methods.sphere_bound import drift_error
 from sflm_jax.nets import Net, Network, Wiring
 from sflm_jax.options.parts import Unused
 from sflm_jax.options.ranges import BelowOne, NonNegative, Positive, PositiveShare, Share
@@ -17,6 +18,9 @@ from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
 
 _CARRY = 2**31  # An index that no position's key has.
+_LAST_BOUND = (
+    0.9  # The bound's diffusion stops here at the latest; its weight diverges at alpha = 1.
+)
 
 
 class Flow(NamedTuple):
@@ -27,7 +31,7 @@ class Flow(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SFLM(Method):
-    sampler = "sphere"
+    sampler, likelihood = "sphere", "bound"
 
     truncation: PositiveShare | None = 0.1  # The delta of alpha*(delta); None runs up to 1.
     alpha_max: PositiveShare | None = None  # Takes the place of alpha*.
@@ -90,15 +94,41 @@ class SFLM(Method):
         noisy = self.encode(net, z, alpha)
         if not self.self_conditioning:
             return noisy
-        # A first pass, as the sampler would make it: no gradient and no dropout.
-        net, first = jax.lax.stop_gradient((dataclasses.replace(net, dropout_keys=None), noisy))
         used = randomness.uniform(randomness.key_at(keys, _CARRY), 1) < self.self_conditioning
+        return self._with_carry(net, noisy, alpha, mask & used)
+
+    def _with_carry(self, net: Net, noisy: Flow, alpha: Alpha, active: Mask) -> Flow:
+        """Makes a first pass as the sampler would: with no gradient and no dropout."""
+        net, first = jax.lax.stop_gradient((dataclasses.replace(net, dropout_keys=None), noisy))
         hidden = self.denoise(net, first, alpha)
         table = vocab.aligned_table(sphere.normalize(net.table), net.head)
-        carry = vocab.map_logits(
-            vocab.posterior_mean, net.head, hidden, mask & used, shared=(table,)
-        )
+        carry = vocab.map_logits(vocab.posterior_mean, net.head, hidden, active, shared=(table,))
         return noisy._replace(carry=carry)
+
+    def nll_bound(self, net: Net, batch: Scoring) -> Float[Array, "b l"]:
+        """The integral of `drift_error` over alpha, plus the cross-entropy where it ends."""
+        if net.table.shape[1] < 6:
+            raise UserError("S-FLM's bound has no finite variance below model.width=6.")
+        # Past this level next to nothing is undecided, so draws there would be wasted.
+        decided = schedules.truncation_bound(len(net.table), net.table.shape[1], 1e-3)
+        end = min(self.base_schedule(net.network).high, decided, _LAST_BOUND)
+        alpha, at_end, weight = batch.level(end)
+        table, tokens = sphere.normalize(net.table), batch.tokens
+        noise = randomness.each(sphere.uniform, batch.keys, (tokens.shape[1], table.shape[1]))
+        z = sphere.slerp(
+            noise, table[tokens], jnp.where(batch.given, 1, batch.scored * alpha[:, None])
+        )
+        noisy = self.encode(net, z, alpha)
+        if self.self_conditioning:
+            noisy = self._with_carry(net, noisy, alpha, ~batch.given)
+        hidden, last = self.denoise(net, noisy, alpha), batch.scored & at_end[:, None]
+        rows = (z, tokens, jnp.broadcast_to(alpha[:, None], tokens.shape))
+        shared = (table.astype(net.head.kernel.dtype),)
+        errors = vocab.map_logits(
+            drift_error, net.head, hidden, batch.scored & ~last, *rows, shared=shared
+        )
+        final = vocab.map_logits(vocab.cross_entropy, net.head, hidden, last, tokens)
+        return weight[:, None] * (errors + final)
 
     def draw_noise(self, net: Net, keys: Keys, length: int) -> Vectors:
         return randomness.each(sphere.uniform, keys, (length, net.table.shape[1]))

@@ -52,6 +52,7 @@ class Codec:
     task: ClassVar[str] = "unregistered"  # Set by `register`. A saved model finds its codec by it.
     needs_prompt: ClassVar[bool] = True  # Whether samples to show start from held-out prompts.
     fixed_length: ClassVar[bool] = True  # Whether a sample cannot be shorter than an example.
+    count_bytes: ClassVar[Any] = None  # If it is a method, evaluations report bits a byte.
     solves: ClassVar[bool] = False  # Whether a sample's text solves its prompt, for `lm.solve`.
     example_call: ClassVar[str] = 'lm.generate(["The"]).text'  # For an export's model card.
     vocabulary: Vocabulary
@@ -63,6 +64,10 @@ class Codec:
     def encode_prompt(self, text: str) -> list[int]:
         """The start of an example whose prompt is `text`. It may hold FREE."""
         return self.encode(text)
+
+    def encode_scored(self, text: str, prompt: str) -> tuple[list[int], int]:
+        """For `score`: the ids of a text, and how many of them spell its prefix `prompt`."""
+        raise UserError(f"A model of {self.task} scores token ids, not strings.")
 
     def decode(self, ids: Ids, *, special: bool = False) -> str:
         """With `special`, every id is spelled, special tokens too."""

@@ -9,6 +9,7 @@ from sflm_jax.tasks import intervals
 
 # These are printed first, in this order. Any other figure gets four decimals.
 _DECIMALS = {
+    "bits_per_byte": 3,
     "accuracy": 1,
     "validity": 1,
     "generative_perplexity": 1,

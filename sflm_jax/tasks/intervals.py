@@ -69,6 +69,18 @@ def bootstrap_ratio(
     return float(low), float(high)
 
 
+def ratio_interval(totals: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    """Student's interval of sum(totals) / sum(counts), in time linear in the examples."""
+    from scipy.special import stdtrit  # Slow to import.
+
+    if (n := len(totals)) < 2:
+        return math.nan, math.nan
+    ratio = totals.sum() / counts.sum()
+    error = np.std(totals - ratio * counts, ddof=1) * math.sqrt(n) / counts.sum()
+    half = float(stdtrit(n - 1, 0.975) * error)
+    return ratio - half, ratio + half
+
+
 def describe(metrics: Mapping[str, Any], name: str, decimals: int, *, percent: bool = False) -> str:
     """A figure and its interval, if it has one, such as "99.96% (99.8% to 99.99%)".
 

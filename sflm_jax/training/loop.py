@@ -196,7 +196,11 @@ class Run:
                 "resume with --config.model.precision=float32."
             )
         speed = self._tokens_per_step * window.steps / window.seconds
-        self._bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+        latest = (self.metrics or {}).get("bits_per_byte")
+        headline = f"{latest:.3f} bits/byte, " if latest else ""
+        self._bar.set_postfix_str(
+            f"{headline}loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False
+        )
         self._bar.update()
         return bool(metrics.stop or (self._stop.signal and jax.process_count() == 1))
 
@@ -228,7 +232,9 @@ class Run:
             # Several hosts can stop only together, which is between steps.
             alone = jax.process_count() == 1
             with self._stop.stopping_at_once(self.done) if alone else contextlib.nullcontext():
-                result = self.evaluator(lm := self.model())
+                result = self.evaluator(
+                    lm := self.model(), interim=self.done < self.settings.train.steps
+                )
             metrics |= self.keep(result, lm)
             if self._logs and self.done < self.settings.train.steps:
                 self._bar.write(f"Step {self.done}: {summary(metrics)}")

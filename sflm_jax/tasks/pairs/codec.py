@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sflm_jax.errors import UserError
 from sflm_jax.inputs.tokenizer import Ids, Tokenizer
 from sflm_jax.tasks.corpus.codec import Piece, TokenizerCodec
 from sflm_jax.tokens import FREE, Vocabulary
@@ -46,6 +47,17 @@ class PairsCodec(TokenizerCodec):
     def encode_prompt(self, text: str) -> list[int]:
         prompt = self.tokenizer.encode(self.parts(text, "")[0])
         return [self.vocabulary.bos, *prompt, *self.encode(self.separator)]
+
+    def encode_scored(self, text: str, prompt: str) -> tuple[list[int], int]:
+        """The text is question, separator and answer. The answer and its EOS are scored."""
+        question = prompt.removesuffix(self.full_separator)
+        if not question or not text.startswith(start := question + self.full_separator):
+            raise UserError(
+                f"Give the question as the prompt, and the text as question + "
+                f"{self.full_separator!r} + answer."
+            )
+        given, answer = self.encode_prompt(question), self.parts(question, text[len(start) :])[1]
+        return [*given, *self.tokenizer.encode(answer), self.tokenizer.boundary], len(given)
 
     def opening(self, text: str) -> tuple[list[int], Piece]:
         row = self.encode_prompt(text)

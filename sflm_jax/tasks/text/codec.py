@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sflm_jax.inputs.splits import Batch
 from sflm_jax.inputs.tokenizer import Tokenizer
 from sflm_jax.tasks.corpus.codec import TokenizerCodec
 from sflm_jax.tokens import Vocabulary
@@ -25,6 +26,20 @@ class TextCodec(TokenizerCodec):
 
     def encode_prompt(self, text: str) -> list[int]:
         return [self.vocabulary.bos, *self.encode(text)]
+
+    def encode_scored(self, text: str, prompt: str) -> tuple[list[int], int]:
+        ids = self.encode_prompt(text)
+        # A subword takes the whitespace before it, so that may have to be scored too.
+        for given in map(self.encode_prompt, (prompt, prompt.removesuffix(" "), prompt.rstrip())):
+            if ids[: len(given)] == given:
+                return ids, len(given)
+        given = self.encode_prompt(prompt)  # It ends inside a token, which is split.
+        return given + self.tokenizer.encode(text[len(prompt) :]), len(given)
+
+    def count_bytes(self, batch: Batch) -> list[int]:
+        """The UTF-8 bytes that each example scores. A character that is cut counts as one byte."""
+        texts = (self.tokenizer.spell(row[mask]) for row, mask in zip(*batch, strict=True))
+        return [len(text.replace("\N{REPLACEMENT CHARACTER}", "?").encode()) for text in texts]
 
     def to_dict(self) -> dict[str, Any]:
         return {"length": self.length, "tokenizer": self.tokenizer.json}
