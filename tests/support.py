@@ -43,6 +43,7 @@ TINY = {
     "train.checkpoint_every": 4,
     "train.report": False,
     "eval.examples": 8,
+    "eval.draws": 0,
     "sample.steps": 3,
     "sample.count": 1,
 }

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, reference
+from support import ROOT, logged, prose, reference, tiny
 
 import sflm_jax
 from sflm_jax import UserError, methods, scoring, sphere, tasks, vocab
@@ -198,3 +198,25 @@ def test_an_evaluation_draws_until_it_is_precise_and_counts_bytes(writer, monkey
     assert found[0]["bits_per_byte"] == pytest.approx(2 * 6 / 4 / math.log(2), rel=0.01)
     assert found[0]["bits_per_byte_low"] < 3 / math.log(2) < found[0]["bits_per_byte_high"]
     assert held_out_likelihood(writer, split, 2, 0, None)["draws"] == 2
+
+
+def test_a_subclass_with_another_corruption_has_no_bound():
+    assert type("Same", (methods.SFLM,), {}).likelihood == "bound"
+    assert type("Other", (methods.SFLM,), {"corrupt": None}).likelihood is None
+
+
+@pytest.mark.slow
+def test_a_text_run_leads_with_bits_a_byte(tmp_path, capsys):
+    corpus = tmp_path / "prose.txt"
+    corpus.write_text(prose(4000))
+    flags = tiny(tmp_path, data__path=corpus, eval__draws=5, eval__every=6, train__report=True)
+    lm = sflm_jax.train("text", tmp_path / "run", flags)
+    interim, last = (line for line in logged(tmp_path / "run") if "bits_per_byte" in line)
+    assert (interim["draws"], last["draws"]) == (2, 5)
+    # An example has 16 tokens, of which 14 are bytes.
+    assert last["bits_per_byte"] == pytest.approx(math.log2(last["perplexity_bound"]) * 16 / 14)
+    out, err = capsys.readouterr()
+    headline = f"Step 12: bits per byte {last['bits_per_byte']:.3f} ("
+    assert headline in out and headline in (tmp_path / "run/report.html").read_text()
+    assert f"{interim['bits_per_byte']:.3f} bits/byte" in err
+    assert lm.score(["abc"], draws=2).log_prob < 0

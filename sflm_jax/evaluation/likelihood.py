@@ -1,5 +1,6 @@
 """Bits a byte and perplexity on held-out text, or their bounds."""
 
+import logging
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sflm_jax import scoring
+from sflm_jax.errors import UserError
 from sflm_jax.inputs.splits import Subset
 from sflm_jax.model import LanguageModel
 from sflm_jax.tasks import intervals
@@ -43,7 +45,11 @@ def held_out_likelihood(
                 )
         return sums
 
-    nats, draws = draw(range(1)), 1
+    try:
+        nats, draws = draw(range(1)), 1
+    except UserError as error:  # A model without a bound must still finish its training.
+        logging.getLogger(__name__).warning("No bits a byte: %s", error)
+        return {}
     if not np.isfinite(nats).all() or not sizes.any():
         return {}
     if not is_exact:

@@ -118,6 +118,10 @@ class Method:
 
     named_schedule: schedules.Schedule | None = None  # That of `schedule.name`.
 
+    def __init_subclass__(cls) -> None:
+        if "corrupt" in vars(cls) and "likelihood" not in vars(cls):
+            cls.likelihood = None  # The parent's bound is for the parent's corruption.
+
     def unused(self) -> Unused:
         """The method's own options that have no effect, by field."""
         return {}
