@@ -6,11 +6,12 @@ from typing import Any
 from sflm_jax.commands.config import Config
 from sflm_jax.commands.jobs import Job, Overrides
 from sflm_jax.commands.output import save_result, say
-from sflm_jax.commands.trained import Trained
+from sflm_jax.commands.trained import Model, Trained
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import Evaluator
 from sflm_jax.runtime import devices, hosts, paths
 from sflm_jax.tasks.figures import summary
+from sflm_jax.tasks.provenance import validation_file
 
 UNREAD = ("sample.count", "eval.every")
 
@@ -20,14 +21,14 @@ def evaluate(
     overrides: Overrides | None = None,
     *,
     config: Config | None = None,
-    model: paths.PathLike | None = None,
+    model: Model | None = None,
 ) -> dict[str, Any]:
-    """The metrics of a run's newest checkpoint, or of `model` on a config's task.
+    """The metrics of a run's newest checkpoint, or of `model`: a path, or a loaded model.
 
-    They are saved with their samples and settings under `eval/` in the work folder.
+    If there is a work folder, they are saved there under `eval/`, with their samples and settings.
     """
     job = Job(config=config, workdir=workdir, overrides=overrides or {})
-    folder, trained = job.folder, Trained(job, model)
+    trained = Trained(job, model)
     settings, task = trained.settings, trained.settings.task
     needs_data = settings.eval.needs_data(task)
     generates = task.generates or bool(settings.eval.metrics)
@@ -43,16 +44,23 @@ def evaluate(
     hosts.wait_for_hosts()
     result, scored = evaluator(lm), evaluator.scored
     if not result.metrics:
+        other_data = "validation_path" if validation_file(task) else "path"
         raise UserError(
-            f"{scored[0]} Name other data with --config.data.path."
+            f"{scored[0]} Name other data with --config.data.{other_data}."
             if scored
             else "There is nothing to evaluate. Set eval.validation, or another key under eval."
         )
     say("\n".join(map(str, [lm, *scored, summary(result.metrics)])))
-    if devices.is_leader():
-        context = settings.to_dict() | ({"source": str(model)} if model else {})
+    if not job.has_folder:
+        say("The result was not saved. To keep it, name a folder with --workdir.", to_stderr=True)
+    elif devices.is_leader():
+        context: dict[str, Any] = settings.to_dict() | ({"source": str(model)} if model else {})
+        if model and validation_file(task):  # The model's codec stood in for these settings.
+            for name in lm.codec.to_dict():
+                context["data"].pop(name, None)
         try:
-            say(f"Saved with its samples in {save_result(folder, context, result, scored, lm)}")
+            path = save_result(job.folder, context, result, scored, lm)
+            say(f"Saved with its samples in {path}")
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                 raise

@@ -44,6 +44,10 @@ class Job:
             raise UserError("Name a folder with --workdir, or a config file with --config.")
         return paths.resolve(pathlib.Path("runs", pathlib.Path(self.config).stem))
 
+    @property
+    def has_folder(self) -> bool:
+        return self.workdir is not None or isinstance(self.config, str | os.PathLike)
+
     @functools.cached_property
     def configured(self) -> ConfigValues:
         return ConfigValues({}, {}) if self.config is None else read_config(self.config)
@@ -94,5 +98,4 @@ class Job:
         return settings.task.prepare(self.not_data(settings), codec)
 
     def not_data(self, settings: Settings) -> list[paths.PathLike]:
-        has_folder = self.workdir is not None or isinstance(self.config, str | os.PathLike)
-        return settings.not_data(self.folder if has_folder else None)
+        return settings.not_data(self.folder if self.has_folder else None)

@@ -21,9 +21,11 @@ from sflm_jax.samplers import SAMPLERS
 from sflm_jax.schedules import SCHEDULES
 from sflm_jax.storage.spec import GROUPS, check_layout, check_tokens
 from sflm_jax.tasks import TASKS
-from sflm_jax.tasks.provenance import HeldOut, held_out
+from sflm_jax.tasks.provenance import HeldOut, held_out, held_out_file, validation_file
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
+
+Model = paths.PathLike | LanguageModel
 
 
 class Trained:
@@ -33,8 +35,9 @@ class Trained:
     `--model`, the config also supplies the data and may name a subclass of its method or backbone.
     """
 
-    def __init__(self, job: Job, model: paths.PathLike | None, ema: bool | None = None) -> None:
-        self.job, self.model, self.source = job, model, model or job.folder
+    def __init__(self, job: Job, model: Model | None, ema: bool | None = None) -> None:
+        self.job, self.model = job, model
+        self.source = repr(model) if isinstance(model, LanguageModel) else model or job.folder
         configured, named = job.configured
         latest = parsing.flatten({} if model else saved_settings(job.folder) or {})
         if not model:
@@ -43,7 +46,13 @@ class Trained:
         if ema is None:
             wanted = (latest | configured | flags).get("sample.ema", True)
             ema = parsing.convert(bool, wanted, "sample.ema")
-        stored = storage.read_model(self.source, ema=ema)
+        if isinstance(model, LanguageModel):
+            stored, ema_named = _as_stored(model), "sample.ema" in named | flags
+            if ema_named and ema != (model.weights == "ema"):
+                raise UserError(f"{model} is loaded already. Pass ema={ema} to sflm_jax.load.")
+            flags |= {"sample.ema": model.weights == "ema"}
+        else:
+            stored = storage.read_model(self.source, ema=ema)
         own, codec = stored.spec.for_relatives(), stored.spec.codec
         run = {"data.task": codec.task} | (latest or stored.settings)
         given = [*(latest or stored.settings), *configured, *flags]
@@ -51,6 +60,8 @@ class Trained:
 
         parts = _other_parts(named, own) if model else {}
         values = merge(run, configured, own, parts, flags)
+        if values.get("data.validation_path") and "eval.examples" not in named | flags:
+            values["eval.examples"] = None  # That limit was for evaluations during training.
         self.settings = settings = Settings(values)
         self._check_fits(own, {key: x for key, x in named.items() if key not in flags})
         job.refuse_unused(values)
@@ -98,6 +109,10 @@ class Trained:
     def open(self) -> LanguageModel:
         devices.cache_compilations()
         hosts.wait_for_hosts()
+        if isinstance(self.model, LanguageModel) and "mesh" not in parsing.unflatten(
+            self.job.flags
+        ):
+            return LanguageModel(self.stored, self.model.mesh)
         # Ignore the saved mesh: the devices may differ.
         return LanguageModel(self.stored, parsing.build(MeshSettings, self.job.flags, "mesh."))
 
@@ -116,8 +131,15 @@ class Trained:
         if task.codec_class.task != lm.codec.task or not self._knows_data:
             raise UserError(
                 f"This needs the model's {lm.codec.task} data. Name it with --config and "
-                "--config.data.path, or give a --prompt to sample."
+                "--config.data.path or with --config.data.validation_path alone, or give a "
+                "--prompt to sample."
             )
+        if validation_file(task):
+            self._check_named_layout(lm)
+            self.recover_hashes(lm)
+            found = held_out_file(task, lm.codec, lm.provenance)
+            hosts.wait_for_hosts()
+            return found
         if any(map(_names_data, job.flags)) or (self.model and job.config is not None):
             check_tokens(lm.codec, codec := task.codec(), "The model")
             check_layout(lm.codec, codec, "The model")
@@ -128,6 +150,30 @@ class Trained:
         found = held_out(task, prepared, lm.provenance)
         hosts.wait_for_hosts()
         return found
+
+    def _check_named_layout(self, lm: LanguageModel) -> None:
+        """The model's own codec reads a validation file, so a named setting must agree with it."""
+        named = self.job.flags | (self.job.configured.named if self.model else {})
+        for name, own in lm.codec.to_dict().items():
+            if (key := f"data.{name}") not in named:
+                continue
+            if name == "tokenizer":
+                check_tokens(lm.codec, self.settings.task.codec(), "The model")
+            elif (wanted := self.settings.values[key]) != own:
+                raise UserError(f"The model has {key}={own!r}, which cannot change to {wanted!r}.")
+
+
+def _as_stored(lm: LanguageModel) -> storage.StoredModel:
+    """Shares the model's arrays. Like an export, it knows its sampler but not its run's data."""
+    return storage.StoredModel(
+        spec=lm.spec,
+        params=lm.net.params,
+        schedule_table=lm.net.schedule_table,
+        weights=lm.weights,
+        step=lm.step,
+        settings=parsing.flatten(lm.sampler, "sample."),
+        provenance=lm.provenance,
+    )
 
 
 def _other_parts(named: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

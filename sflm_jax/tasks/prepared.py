@@ -22,6 +22,7 @@ class PreparedData:
     shard: Shard
     train: Split
     reserved: Split  # For validation, though training may repeat some of it.
+    separate: bool = False  # Whether `reserved` comes from files of its own, and not from `shard`.
 
     @functools.cached_property
     def validation(self) -> Subset:
@@ -30,7 +31,7 @@ class PreparedData:
 
     @functools.cached_property
     def seen_by_validation(self) -> Seen:
-        return self.reserved.comparable(self.seen)
+        return self.seen if self.separate else self.reserved.comparable(self.seen)
 
     @functools.cached_property
     def seen(self) -> Seen:
@@ -53,8 +54,12 @@ class PreparedData:
     def fingerprint(self) -> str:
         """A hash of the examples. Checkpoints hold it, so its formula must never change."""
         # The arrays' checksums stand for the content, and one finished example for the layout.
-        content = [self.shard.arrays, len(self.train), len(self.reserved), *self.train.augmentation]
-        layout = [self.reserved.take([0]).tokens.tolist(), self.codec.vocabulary.size]
+        # A separate validation file is no part of it, so that a run resumes when that changes.
+        reserved, example = (
+            (0, self.train) if self.separate else (len(self.reserved), self.reserved)
+        )
+        content = [self.shard.arrays, len(self.train), reserved, *self.train.augmentation]
+        layout = [example.take([0]).tokens.tolist(), self.codec.vocabulary.size]
         return digest([content, layout])
 
     @property

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import safetensors.numpy
@@ -123,7 +123,8 @@ class HeldOut(NamedTuple):
     name: str
     fingerprint: str
     left_out: int  # How many more there would be, had the model not been trained on them.
-    own: bool  # Whether it is the data of the model's run.
+    own: bool  # False for the validation split of other data than the model's run had.
+    separate: bool = False  # Whether `name` is a validation file, and not data with such a split.
 
     def nonempty(self) -> Split:
         if not self.split:
@@ -131,7 +132,34 @@ class HeldOut(NamedTuple):
         return self.split
 
 
+@runtime_checkable
+class _TakesValidationFile(Protocol):
+    @property
+    def validation_path(self) -> str | None: ...
+
+    def read_validation(self, codec: Codec) -> tuple[Split, str]: ...
+
+
+def validation_file(task: Task) -> str | None:
+    return task.validation_path if isinstance(task, _TakesValidationFile) else None
+
+
+def held_out_file(task: Task, codec: Codec, provenance: Provenance) -> HeldOut:
+    """The examples of the task's `validation_file` that are new to a model."""
+    assert isinstance(task, _TakesValidationFile) and task.validation_path
+    whole, fingerprint = task.read_validation(codec)
+    unseen = whole.without(list(provenance.seen.values()))
+    if _was_not_split(task.validation_path, provenance):
+        unseen = Subset(whole, np.arange(0))
+    # Text is packed again without its seen documents, and may then fill as many examples.
+    if left_out := max(len(whole) - len(unseen), int(unseen.split is not whole)):
+        fingerprint = digest([fingerprint, list(provenance.seen)])
+    return HeldOut(unseen, task.validation_path, fingerprint, left_out, own=True, separate=True)
+
+
 def held_out(task: Task, prepared: PreparedData, provenance: Provenance) -> HeldOut:
+    if prepared.separate:
+        return held_out_file(task, prepared.codec, provenance)
     seen = [
         prepared.seen_by_validation if key == prepared.fingerprint else part
         for key, part in provenance.seen.items()
@@ -144,6 +172,11 @@ def held_out(task: Task, prepared: PreparedData, provenance: Provenance) -> Held
         fingerprint = digest([fingerprint, list(provenance.seen)])
         split = task.replenish(prepared.codec, unseen, seen)
     name, own = task.name, prepared.fingerprint == provenance.fingerprint
-    if any(data_set in re.sub("[-_ ]", "", name.lower()) for data_set in provenance.unsplit):
+    if _was_not_split(name, provenance):
         split = Subset(split, np.arange(0))
     return HeldOut(split, name, fingerprint, wanted - len(split), own)
+
+
+def _was_not_split(name: str, provenance: Provenance) -> bool:
+    """Whether the model was trained on the named data under a split that we cannot make again."""
+    return any(data_set in re.sub("[-_ ]", "", name.lower()) for data_set in provenance.unsplit)

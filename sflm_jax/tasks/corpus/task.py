@@ -2,25 +2,31 @@
 
 import dataclasses
 import logging
-from typing import Any
+from typing import Any, ClassVar
 
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.records import Source
 from sflm_jax.inputs.selection import training_sources
-from sflm_jax.inputs.shards import Shard, cached
+from sflm_jax.inputs.shards import Shard, cached, digest
+from sflm_jax.inputs.sources import find_sources
+from sflm_jax.inputs.splits import Split
 from sflm_jax.inputs.tokenizer import Tokenizer, load_tokenizer
-from sflm_jax.options.parts import option
+from sflm_jax.options.parts import Unused, option
 from sflm_jax.options.ranges import BelowOne, Positive
 from sflm_jax.tasks.base import Folders, Task
-from sflm_jax.tasks.prepared import READER_VERSION
+from sflm_jax.tasks.codec import Codec
+from sflm_jax.tasks.prepared import READER_VERSION, PreparedData
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Corpus(Task):
+    split_options: ClassVar[tuple[str, ...]]  # The fields that choose a validation split of `path`.
+
     path: str | None = option(None, "data.path")  # A file, folder, glob, gs://, hf:// or tfds://.
     tokenizer: str = option("bytes", "data.tokenizer")  # Or a hub name, or a tokenizer.json.
     length: Positive = option(128, "data.length")  # Tokens in an example.
     validation_share: BelowOne = option(0.05, "data.validation_share")  # Of tokens, or of prompts.
+    validation_path: str | None = option(None, "data.validation_path")  # Held out in its place.
     max_documents: Positive | None = option(None, "data.max_documents")  # Read only the first N.
 
     def recipe(self, codec: Any) -> list[Any]:
@@ -28,6 +34,10 @@ class Corpus(Task):
         raise NotImplementedError
 
     def write(self, codec: Any, sources: list[Source], shard: Shard) -> None:
+        raise NotImplementedError
+
+    def whole(self, codec: Any, shard: Shard) -> Split:
+        """A validation file's shard as examples that cover all of it."""
         raise NotImplementedError
 
     @property
@@ -43,11 +53,24 @@ class Corpus(Task):
             raise UserError(f"data.length={self.length} is all BOS and EOS. Use 3 or more.")
         return load_tokenizer(self.tokenizer)
 
+    def unused(self, training: bool) -> Unused:
+        if not self.validation_path:
+            return {}
+        unused = dict.fromkeys(self.split_options, "data.validation_path is held out instead")
+        reason = "only data.validation_path is read. Name the file there, or set it to None"
+        return unused if training else unused | dict.fromkeys(["path", "max_documents"], reason)
+
     def shard(self, codec: Any, not_data: Folders) -> Shard:
         if not self.path:
             raise UserError("There is no data to read. Set --config.data.path=FILE_OR_FOLDER.")
-        sources = training_sources(self.path, [*not_data, self.cache], self.problem_file)
+        skipped = [*not_data, self.cache]
+        sources = training_sources(self.path, skipped, self.validation_path or self.problem_file)
+        if self.validation_path and self.problem_file:
+            names = {x.name for x in training_sources(self.path, skipped, self.problem_file)}
+            sources = [source for source in sources if source.name in names]
+        return self._tokenised(codec, sources)
 
+    def _tokenised(self, codec: Any, sources: list[Source]) -> Shard:
         def build(shard: Shard) -> None:
             self.write(codec, sources, shard)
             shard.progress["reader"] = READER_VERSION
@@ -59,3 +82,23 @@ class Corpus(Task):
             message = "Leaving out %d record(s) of %s that lack text."
             logging.getLogger(__name__).warning(message, empty, self.name)
         return shard
+
+    def prepared(self, codec: Codec, shard: Shard) -> PreparedData:
+        separate = bool(self.validation_path)
+        return PreparedData(codec, shard, *self.splits(codec, shard), separate=separate)
+
+    def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
+        if self.validation_path:
+            find_sources(self.validation_path)  # A wrong path shows before hours of tokenising.
+        prepared = super().prepare(not_data, codec)
+        if not self.validation_path:
+            return prepared
+        return dataclasses.replace(prepared, reserved=self.read_validation(prepared.codec)[0])
+
+    def read_validation(self, codec: Codec) -> tuple[Split, str]:
+        """All the examples of `validation_path`, and a hash of them. It needs no training files."""
+        assert self.validation_path
+        reader = dataclasses.replace(self, path=self.validation_path, max_documents=None)
+        shard = reader._tokenised(codec, find_sources(self.validation_path, [self.cache]))
+        split = reader.whole(codec, shard)
+        return split, digest([shard.arrays, split.take([0]).tokens.tolist()])

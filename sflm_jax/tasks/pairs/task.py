@@ -52,9 +52,14 @@ class PairsSplit(Split):
         return hash_spans(self._stream, starts, self._ends[:, 0])
 
 
+def _pairs_in(shard: Shard) -> int:
+    return (shard.count("train.ends") + shard.count("validation.ends")) // 2
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pairs(Corpus):
     codec_class: ClassVar[type[PairsCodec]] = PairsCodec
+    split_options = ("validation_share", "seed")
 
     prompt_column: str = option("question", "data.prompt_column")
     answer_column: str = option("answer", "data.answer_column")
@@ -78,11 +83,16 @@ class Pairs(Corpus):
         return codec
 
     def unused(self, training: bool) -> Unused:
-        return {} if self.gsm8k else {"prose": "it is for eval.gsm8k, which is not set"}
+        unused = {} if self.gsm8k else {"prose": "it is for eval.gsm8k, which is not set"}
+        return unused | super().unused(training)
+
+    @property
+    def _held_out_share(self) -> float:
+        return 0.0 if self.validation_path else self.validation_share
 
     def recipe(self, codec: PairsCodec) -> list[Any]:
         layout = [{"task": codec.task, **codec.to_dict()}, self.prompt_column, self.answer_column]
-        return [*layout, self.validation_share, self.seed, self.skip_unspellable]
+        return [*layout, self._held_out_share, self.seed, self.skip_unspellable]
 
     def write(self, codec: PairsCodec, sources: list[Source], shard: Shard) -> None:
         """Writes each split's `tokens`, prompts and answers in turn, and their `ends`."""
@@ -104,7 +114,7 @@ class Pairs(Corpus):
             fits = (lengths[::2] > 0) & (lengths[1::2] > 0) & (lengths[::2] + lengths[1::2] <= room)
             # Splitting by a hash of the prompt keeps all its repeats in the same split.
             hashes = np.array([zlib.crc32(text.strip().encode(), self.seed) for text in texts[::2]])
-            held_out = hashes / 2**32 < self.validation_share
+            held_out = hashes / 2**32 < self._held_out_share
             for split, chosen in [("train", ~held_out), ("validation", held_out)]:
                 kept = np.repeat(chosen & fits, 2)
                 ends = lengths[kept].cumsum() + shard.count(f"{split}.tokens")
@@ -120,27 +130,37 @@ class Pairs(Corpus):
             raise UserError(f"{self.name} holds no pairs. Point data.path at files that do.")
         if not train and not validation:
             other = ", or change data.tokenizer" * self.skip_unspellable
-            raise UserError(f"{self._how_many_fit(shard)}. Raise data.length{other}.")
-        if not train or not validation:
+            raise UserError(f"{self._how_many_fit(codec, shard)}. Raise data.length{other}.")
+        if not train or not (validation or self.validation_path):
             raise UserError(
-                f"{self._how_many_fit(shard)}, and data.validation_share={self.validation_share} "
-                f"holds out {'all' if validation else 'none'} of them. Change the share or add "
-                "pairs."
+                f"{self._how_many_fit(codec, shard)}, and data.validation_share="
+                f"{self.validation_share} holds out {'all' if validation else 'none'} of them. "
+                "Change the share or add pairs."
             )
         return train, validation
 
+    def whole(self, codec: PairsCodec, shard: Shard) -> PairsSplit:
+        if not _pairs_in(shard):
+            raise UserError(
+                f"{self._how_many_fit(codec, shard)}. Name another data.validation_path."
+            )
+        self._warn_of_long_pairs(codec, shard)
+        return self.splits(codec, shard)[0]
+
     def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
         prepared = super().prepare(not_data, codec)
-        if len(prepared.train) + len(prepared.reserved) < prepared.shard.progress["documents"]:
-            message = f"{self._how_many_fit(prepared.shard)}; the others are left out."
-            logging.getLogger(__name__).warning(message)
+        self._warn_of_long_pairs(prepared.codec, prepared.shard)
         return prepared
 
-    def _how_many_fit(self, shard: Shard) -> str:
-        kept = (shard.count("train.ends") + shard.count("validation.ends")) // 2
+    def _warn_of_long_pairs(self, codec: Codec, shard: Shard) -> None:
+        if _pairs_in(shard) < shard.progress["documents"]:
+            message = f"{self._how_many_fit(codec, shard)}; the others are left out."
+            logging.getLogger(__name__).warning(message)
+
+    def _how_many_fit(self, codec: Codec, shard: Shard) -> str:
         return (
-            f"{kept:,} of the {shard.progress['documents']:,} pairs in {self.name} fit in "
-            f"data.length={self.length}{' and can be spelled' * self.skip_unspellable}"
+            f"{_pairs_in(shard):,} of the {shard.progress['documents']:,} pairs in {self.name} fit "
+            f"in data.length={codec.length}{' and can be spelled' * self.skip_unspellable}"
         )
 
     @property

@@ -1,5 +1,6 @@
 """Cuts a stream of tokens into examples, and finds the text that a model has seen."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -109,6 +110,56 @@ class TextSplit(PackedText):
         first, last = np.searchsorted(self.ends, [self.start + 1, self.stop])
         ends = self.ends[first : last + 1]
         return np.append(self.ends[first - 1] if first else 0, ends[:-1]), ends
+
+
+class CoveringText(Split):
+    """Examples that score each token of a stream once, however long the stream is.
+
+    The last example ends where the stream does, and what it shares with the one before is its
+    prompt. A stream that is shorter than one example is padded with EOS, which is not scored.
+    """
+
+    def __init__(self, codec: TextCodec, stream: np.ndarray) -> None:
+        self._stream, self._codec = stream, codec
+
+    def __len__(self) -> int:
+        return -(-len(self._stream) // (self._codec.length - 2))
+
+    def take(self, indices: Indices) -> Batch:
+        width, count = self._codec.length - 2, len(self._stream)
+        tokens = np.full((len(indices), width + 2), self._codec.vocabulary.bos, np.int32)
+        mask = np.ones(tokens.shape, bool)
+        for row, first in enumerate(np.asarray(indices, int) * width):
+            start = max(min(first, count - width), 0)
+            tokens[row, 1 : 1 + min(width, count)] = self._stream[start : start + width]
+            if start < first:
+                mask[row, : 1 + first - start] = False
+        if count < width:
+            mask[:, 1 + count :] = False
+        return Batch(tokens, mask)
+
+
+class WholeText(CoveringText, TextSplit):
+    """All the text of a validation file."""
+
+    def __init__(self, codec: TextCodec, shard: Shard) -> None:
+        TextSplit.__init__(self, codec, shard, 0, shard.count("tokens"))
+        CoveringText.__init__(self, codec, self.tokens)
+
+    def without(self, seen: Sequence[Seen]) -> Subset:
+        """Follows the rules of `TextSplit.without`, and says how many tokens they leave out."""
+        in_document, in_passage = self.overlap(seen)
+        rest = CoveringText(self._codec, self.tokens[~in_document]) if in_document.any() else self
+        in_passage = in_passage[~in_document]
+        starts = np.arange(len(rest)) * (self._codec.length - 2)
+        sizes = np.diff(starts, append=len(in_passage))
+        kept = 2 * np.add.reduceat(in_passage, starts, dtype=int) < sizes
+        if lost := self.stop - sizes[kept].sum():
+            logging.getLogger(__name__).warning(
+                f"Not scoring {lost:,} of the {self.stop:,} tokens of data.validation_path: the "
+                "model was trained on their documents, or on half of their examples' text."
+            )
+        return Subset(rest, np.flatnonzero(kept))
 
 
 def _rows(stream: np.ndarray, width: int) -> np.ndarray:

@@ -21,7 +21,7 @@ from sflm_jax.tasks.corpus.task import Corpus
 from sflm_jax.tasks.prepared import READER_VERSION, PreparedData
 from sflm_jax.tasks.text import perplexity
 from sflm_jax.tasks.text.codec import TextCodec
-from sflm_jax.tasks.text.splits import TextSplit, is_one_phrase
+from sflm_jax.tasks.text.splits import TextSplit, WholeText, is_one_phrase
 
 _FILTERED_AT_ONCE = 2**24  # Tokens.
 _NO_TEXT = "no generative perplexity: the samples hold no text"
@@ -31,6 +31,7 @@ figures.NOTES.append(lambda metrics: [_NO_TEXT] if metrics.get("judged_tokens") 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(Corpus):
     codec_class: ClassVar[type[TextCodec]] = TextCodec
+    split_options = ("validation_share", "validation_documents")
 
     text_column: str = option("text", "data.text_column")
     # Holds out only the last N documents, if they are less than `validation_share`.
@@ -48,6 +49,7 @@ class Text(Corpus):
     def unused(self, training: bool) -> Unused:
         reason = "it needs a judge: --config.eval.judge=openai-community/gpt2"
         unused = {} if self.judge else dict.fromkeys(["samples", "temperatures", "steps"], reason)
+        unused |= super().unused(training)
         return unused if training else unused | {"prompt_rate": "it is for training"}
 
     def recipe(self, codec: TextCodec) -> list[Any]:
@@ -80,7 +82,13 @@ class Text(Corpus):
         if self.validation_documents and self.validation_documents < len(ends):
             held_out = min(held_out, count - int(ends[-self.validation_documents - 1]))
         cut = shard.progress.get("cut", count - max(held_out, width))
-        if min(cut, count - cut) < width:
+        if self.validation_path:
+            if (cut := count) < width:
+                raise UserError(
+                    f"{self.name} has {count:,} tokens, too few for one example of "
+                    f"data.length={codec.length}. Add text, or lower data.length."
+                )
+        elif min(cut, count - cut) < width:
             raise UserError(
                 f"{self.name} has {count:,} tokens, too few for a training and a validation "
                 f"example of data.length={codec.length}. Add text, or lower data.length or "
@@ -88,6 +96,11 @@ class Text(Corpus):
             )
         train = TextSplit(codec, shard, 0, cut, self.prompt_rate)
         return train, train.between(cut, count)
+
+    def whole(self, codec: TextCodec, shard: Shard) -> WholeText:
+        if not shard.count("tokens"):
+            raise UserError(f"{self.name} holds no text. Name another data.validation_path.")
+        return WholeText(codec, shard)
 
     def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
         """If training repeats most of the validation text, takes the repeats out of training.
@@ -97,7 +110,7 @@ class Text(Corpus):
         prepared = super().prepare([*not_data, *filter(None, [self.judge])], codec)
         train, reserved = prepared.train, prepared.reserved
         assert isinstance(train, TextSplit) and isinstance(reserved, TextSplit)
-        if 2 * len(prepared.validation) >= len(reserved):
+        if prepared.separate or 2 * len(prepared.validation) >= len(reserved):
             return prepared
 
         def write(shard: Shard) -> None:
