@@ -65,6 +65,7 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
     for name in ("corpus.txt", "other.txt"):
         (folder / name).write_text(SENTENCE * 40)
+    (folder / "test.txt").write_text("Unseen text.")
     (folder / "prompts.txt").write_text("the\nfox\n")
     (folder / "configs").symlink_to(ROOT / "configs")
     (folder / "gaussian.py").write_text(next(b for b in blocks("python") if "get_config" in b))

@@ -149,7 +149,8 @@ def test_a_run_its_export_and_the_loaded_model_score_a_file_alike(tmp_path):
     lm = sflm_jax.load("run")
     width = lm.codec.length - 2
     write("b.jsonl", [prose(300 * width + 4, 99)])
-    flags = {"data.validation_path": "b.jsonl"}
+    assert Trained(Job(workdir="run"), None).settings.eval.examples == 256
+    flags = {"data.validation_path": "b.jsonl", "eval.draws": 1}
     first = sflm_jax.evaluate("run", flags)
     assert sflm_jax.evaluate(model=HASHED / "export", overrides=flags) == first
     assert sflm_jax.evaluate(model=lm, overrides=flags) == first
