@@ -30,7 +30,7 @@ def lower(target):
     """The text of the train step and of the sampler."""
     plan = next(candidates(settings, spec, 80 * 2**30))
     with devices.computing(plan.mesh, spec.model.dtype):
-        for traced in (plan.trace_step(), jax.jit(sample).trace(plan.abstract_state().ema)):
+        for traced in (plan.trace_step(), jax.jit(sample).trace(plan.abstract_state.ema)):
             yield traced.lower(lowering_platforms=(target,)).as_text()
 
 
@@ -58,5 +58,6 @@ for platform, target, kernel in [
 
 # The check on the logits must be one that fails without tiling.
 untiled = dataclasses.replace(platforms.TPU, tile_size=2**40)
+jax.clear_caches()  # JAX's traces do not know of the patch.
 with platforms.targeting("tpu"), mock.patch.dict(platforms.PLATFORMS, tpu=untiled):
     assert all(most_logits(text) > 2 * LIMIT for text in lower("tpu"))

@@ -54,7 +54,7 @@ def preview(job: Job, count: int = 8, platform: str = "gpu", gibibytes: float = 
         "",
         f"{'weight':30}{'shape':24}{'on a device':24}split over",
     ]
-    for name, x in parsing.flatten(plan.abstract_state().params).items():
+    for name, x in parsing.flatten(plan.abstract_state.params).items():
         shard, axes = x.sharding.shard_shape(x.shape), jax.tree.leaves(tuple(x.sharding.spec))
         lines.append(f"{name:30}{x.shape!s:24}{shard!s:24}{', '.join(axes) or '-'}")
     lines += ["", f"{'collective':30}largest array, as the CPU compiler splits the step"]

@@ -131,6 +131,7 @@ class Network(nn.Module):
         return blocks((h, cache), jnp.arange(self.settings.depth), context)[0]
 
     @nn.nowrap
+    @jax.jit(static_argnums=0, inline=True)  # Traced once, for the shapes and for the values.
     def initial_params(self, key: PRNGKeyArray) -> Params:
         inputs = jnp.zeros((1, self.length, self.input_width))
         # In float32 no fused kernel is traced, which would need its device to be present.
@@ -205,6 +206,11 @@ class Network(nn.Module):
         )
 
 
+@jax.jit(static_argnums=0, inline=True)  # All passes of one shape share a trace.
+def _forward(network: Network, params: Params, *inputs: Any) -> Any:
+    return network.apply({"params": params}, *inputs)
+
+
 @functools.cache
 def _param_shapes(network: Network) -> Params:
     if network.wiring.causal and not network.is_standard:
@@ -271,7 +277,7 @@ class Net:
     def _apply(self, *inputs: Any) -> Any:
         if self.on_call:
             self.on_call()
-        return self.network.apply({"params": self.params}, *inputs)
+        return _forward(self.network, self.params, *inputs)
 
     def empty_cache(self, batch_size: int, length: int) -> Cache:
         s = self.network.settings

@@ -1,9 +1,7 @@
 """Every choice that depends on whether the code runs on a CPU, a GPU or a TPU."""
 
 import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
@@ -56,20 +54,13 @@ GPU = Platform(
 )
 TPU = Platform(name="tpu", attention="splash")
 PLATFORMS = {platform.name: platform for platform in (CPU, GPU, TPU)}
-_target: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
+_target = jax.make_user_context()  # JAX keeps separate traces for each of its values.
 
 
 def current() -> Platform:
-    return PLATFORMS[_target.get() or jax.default_backend()]
+    return PLATFORMS[_target.value or jax.default_backend()]
 
 
-@contextlib.contextmanager
-def targeting(name: str) -> Iterator[None]:
+def targeting(name: str) -> contextlib.AbstractContextManager[None]:
     """Makes another platform's choices, to plan or lower for it without having it."""
-    token = _target.set(name)
-    jax.clear_caches()  # JAX's traces do not know of this setting.
-    try:
-        yield
-    finally:
-        _target.reset(token)
-        jax.clear_caches()
+    return _target(name)

@@ -84,7 +84,7 @@ class Run:
             self._set_schedule(dataclasses.replace(self.state.schedule, table=table))
 
     def resume(self, checkpoint: epath.Path, metadata: dict[str, Any]) -> None:
-        like = self.plan.abstract_state()
+        like = self.plan.abstract_state
         parts = {
             name: checkpoints.read_item(checkpoint, metadata, name, part)
             for name, part in _parts(like).items()

@@ -1,6 +1,7 @@
 """Fits a run to its devices: the mesh, the micro-batch and rematerialisation."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ class Plan:
         each = self.trainer.batch_size // sharding.batch_shards(self.mesh)
         return each // self.trainer.micro_batches
 
+    @functools.cached_property
     def abstract_state(self) -> TrainState:
         """Shapes and shardings, with nothing allocated."""
         shapes = jax.eval_shape(self.trainer.initial_state, np.uint32(0))
@@ -43,13 +45,13 @@ class Plan:
 
     def initial_state(self, seed: int, params: Any = None, teacher: Any = None) -> TrainState:
         """Creates the state already sharded, so that no device ever holds the whole of it."""
-        where = jax.tree.map(lambda x: x.sharding, self.abstract_state())
+        where = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         make = jax.jit(self.trainer.initial_state, out_shardings=where)
         given = sharding.put_weights((params, teacher), self.mesh, self.trainer.network.splits)
         return make(np.uint32(seed), *given)
 
     def trace_step(self) -> jax.stages.Traced:
-        state, size = self.abstract_state(), self.trainer.batch_size
+        state, size = self.abstract_state, self.trainer.batch_size
         split, whole = (NamedSharding(self.mesh, s) for s in (sharding.BATCH, PartitionSpec()))
         shape = (size, self.trainer.network.length)
         batch = [(shape, np.int32), (shape, np.bool_), ((size,), np.bool_)]
@@ -67,7 +69,7 @@ class Plan:
 
     def state_bytes(self) -> int:
         """On one device, with the gradients and, if they are accumulated, their sum."""
-        state = self.abstract_state()
+        state = self.abstract_state
         gradients = [state.params] * min(self.trainer.micro_batches, 2)
         leaves = jax.tree.leaves((state, gradients))
         return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in leaves)
