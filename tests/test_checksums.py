@@ -38,6 +38,7 @@ def test_a_checksum_is_the_same_on_devices_and_changes_with_any_bit_or_swap():
     assert len(set(sums)) == len(sums)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "files"),
     [
@@ -50,9 +51,15 @@ def test_a_checksum_is_the_same_on_devices_and_changes_with_any_bit_or_swap():
 def test_a_flipped_bit_is_refused_unless_nothing_reads_it(saved, tmp_path, model, files):
     copy, rng = shutil.copytree(saved / model, tmp_path / model), random.Random(0)
     whole, paths, by_checksum = storage.read_model(copy), sorted(copy.glob(files)), 0
-    for path in rng.choices(paths, [path.stat().st_size for path in paths], k=12):
+    places = [(path, offset) for path in paths for offset in range(path.stat().st_size)]
+    rng.shuffle(places)
+    # Orbax's files differ from run to run, and its own checks catch many flips. So go on past
+    # twelve until a flip is left for the checksum to catch.
+    for done, (path, offset) in enumerate(places):
+        if done >= 12 and by_checksum:
+            break
         content = bytearray(original := path.read_bytes())
-        content[rng.randrange(len(content))] ^= 1
+        content[offset] ^= 1
         path.write_bytes(content)
         try:
             found = storage.read_model(copy)
@@ -68,6 +75,7 @@ def test_a_flipped_bit_is_refused_unless_nothing_reads_it(saved, tmp_path, model
     assert by_checksum
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("item", ["params", "optimizer", "schedule"])
 def test_a_run_does_not_resume_from_a_changed_item(saved, tmp_path, item):
     run = shutil.copytree(saved / "run", tmp_path / "run")
@@ -77,6 +85,7 @@ def test_a_run_does_not_resume_from_a_changed_item(saved, tmp_path, item):
         sflm_jax.train(workdir=run)
 
 
+@pytest.mark.slow
 def test_an_export_with_windows_line_ends_loads(saved, tmp_path):
     copy = shutil.copytree(saved / "new", tmp_path / "new")
     for path in copy.glob("*.json"):
@@ -84,6 +93,7 @@ def test_an_export_with_windows_line_ends_loads(saved, tmp_path):
     assert storage.read_model(copy).step == 8
 
 
+@pytest.mark.slow
 def test_exporting_into_the_run_does_not_advise_removing_it(saved):
     with pytest.raises(UserError, match="new or empty folder") as raised:
         sflm_jax.export(saved / "run", saved / "run")

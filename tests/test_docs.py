@@ -1,9 +1,11 @@
 """The manual and the notebook against the code."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import nbclient
 import nbformat
@@ -11,7 +13,8 @@ import pytest
 from support import REFERENCE, ROOT, SENTENCE, TINY, finish, flags, start
 
 import sflm_jax
-from sflm_jax import main, methods, sweep
+from sflm_jax import main, sweep
+from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.train import train
 from sflm_jax.options import parsing
 
@@ -24,7 +27,10 @@ def test_every_setting_is_documented():
     assert [key for key in keys if f"`{key.removeprefix('data.')}`" not in text] == []
 
 
+@pytest.mark.usefixtures("forget_registered_parts")
 def test_every_flag_in_the_manual_is_a_setting():
+    for example in (ROOT / "examples").glob("*.py"):
+        runpy.run_path(example)  # Their parts bring settings of their own.
     used = {key for page in PAGES for key in re.findall(r"--config\.([a-z_.]+)=", page.read_text())}
     known = parsing.flatten(sflm_jax.default_config().to_dict()).keys()
     assert len(used) > 5 and used <= {*known, "recipe"}
@@ -49,14 +55,15 @@ def commands(program):
     """The arguments of each command in the manual that starts with these words."""
     for block in blocks("sh"):
         for command in re.split(r"\n|&&|\|", block.replace("\\\n", " ")):
-            command = command.strip().removeprefix(".venv/bin/")
+            command = re.sub(r"^(\.venv/bin/|[A-Z_]+=\S+ )", "", command.strip())
             if command.startswith(program):
                 yield shlex.split(command.removeprefix(program), comments=True)
 
 
-TINY_TEXT = TINY | {"data.length": 32}
+TINY_TEXT = TINY | {"data.length": 48}
 TINY_SUDOKU = {key: value for key, value in TINY.items() if key != "data.length"}
 TINY_SUDOKU |= {"data.sudoku.train_puzzles": 8, "data.sudoku.validation_puzzles": 2}
+TINY_SUDOKU |= {"sample.count": 2}  # As many as are scored, so that one compiled sampler does both.
 
 
 @pytest.fixture(scope="module")
@@ -67,14 +74,43 @@ def home(tmp_path_factory):
         (folder / name).write_text(SENTENCE * 40)
     (folder / "test.txt").write_text("Unseen text.")
     (folder / "prompts.txt").write_text("the\nfox\n")
-    (folder / "configs").symlink_to(ROOT / "configs")
+    for name in ("configs", "examples"):
+        (folder / name).symlink_to(ROOT / name)
     (folder / "gaussian.py").write_text(next(b for b in blocks("python") if "get_config" in b))
     return folder
 
 
+# test_examples.py runs these through the command line.
+RUN_ELSEWHERE = re.compile(r"gated_mixer|arithmetic|schedule.*name=mdlm|distillation.*init_from")
+
+
+def check_flags(arguments):
+    """Runs a command as far as its settings."""
+
+    def train(config, workdir, overrides, **_):
+        Job(config=config, workdir=workdir, overrides=overrides).settings()
+
+    with (
+        mock.patch.object(sflm_jax, "train", train),
+        mock.patch("sflm_jax.commands.sample.sample", lambda job, _: job.settings()),
+    ):
+        assert main.main(arguments) == 0, arguments
+
+
+def shrinking(line):
+    """The settings that make a command quick."""
+    if "--mode" in line:
+        return {}
+    small = TINY_SUDOKU if re.search("quickstart|examples/", line) else TINY_TEXT
+    if re.search("gaussian|schedule", line):  # They have no adaptive schedule.
+        return {key: value for key, value in small.items() if "sflm" not in key}
+    return small
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forget_registered_parts")
 def test_the_commands_and_snippets_run_at_a_tiny_size(home, monkeypatch, capsys):
     monkeypatch.chdir(home)
-    monkeypatch.setitem(methods.METHODS, "gaussian", methods.Method)  # Undone after the test.
     ran = 0
     for arguments in commands("python -m sflm_jax.main "):
         line = " ".join(arguments)
@@ -83,12 +119,12 @@ def test_the_commands_and_snippets_run_at_a_tiny_size(home, monkeypatch, capsys)
         if "--mode=plan" in line:  # It makes virtual devices, so it needs a process of its own.
             assert "fits in" in finish(start(*arguments, "--config.model.depth=1"))
             continue
-        small = {} if "--mode" in line else TINY_SUDOKU if "quickstart" in line else TINY_TEXT
-        if "gaussian" in line:
-            small = {key: value for key, value in small.items() if "sflm" not in key}
-        assert main.main([*arguments, *flags(small)]) == 0, line
+        if RUN_ELSEWHERE.search(line):
+            check_flags(arguments)
+            continue
+        assert main.main([*arguments, *flags(shrinking(line))]) == 0, line
         ran += 1
-    assert ran >= 8 and "Once upon a time" in capsys.readouterr().out
+    assert ran >= 15 and "Once upon a time" in capsys.readouterr().out
 
     def tiny_train(config, workdir, overrides):
         return train(config, workdir, overrides | TINY_TEXT)
@@ -98,7 +134,7 @@ def test_the_commands_and_snippets_run_at_a_tiny_size(home, monkeypatch, capsys)
         block = re.sub('hf://[^"]*', str(REFERENCE / "sflm_arch.ckpt"), block)
         block = block.replace("openai-community/gpt2-large", "distilbert/distilgpt2")
         exec(block, {})
-    assert re.search(r"\(2, 32\)\nThe.* end", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"\(2, 48\)\nThe.* end", capsys.readouterr().out, re.DOTALL)
 
 
 def test_the_commands_for_clusters_and_long_jobs_are_understood():
@@ -115,10 +151,11 @@ def test_the_commands_for_clusters_and_long_jobs_are_understood():
         assert all(f'"{word}"' in source for word in own), name
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(tmp_path):
     notebook = nbformat.read(ROOT / "notebooks" / "sampling.ipynb", 4)
     (parameters,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", []))
-    parameters.source += f"\nSUDOKU, TEXT = {TINY_SUDOKU}, {TINY | {'data.length': 48}}"
+    parameters.source += f"\nSUDOKU, TEXT = {TINY_SUDOKU}, {TINY_TEXT}"
     nbclient.execute(notebook, cwd=tmp_path, extra_arguments=["--HistoryManager.enabled=False"])
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
     assert sum("image/png" in data for data in shown) == 4

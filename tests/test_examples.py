@@ -1,7 +1,6 @@
 """The files in examples/, used as a researcher would use them: from outside the package."""
 
 import base64
-import contextlib
 import dataclasses
 import json
 import runpy
@@ -16,10 +15,8 @@ from test_sampling import COUNT, JOINT, SPHERE, UNIT, ExactMasked, Frame
 
 import sflm_jax
 from sflm_jax import data, main, methods, samplers, vocab
-from sflm_jax.evaluation.metrics import METRICS
 from sflm_jax.nets import Net
 from sflm_jax.tokens import FREE
-from sflm_jax.training.settings import REGISTRIES
 
 CORRECTOR, MIXER, SCHEDULE, ARITHMETIC, DISTILLATION = (
     ROOT / "examples" / f"{name}.py"
@@ -37,13 +34,7 @@ BRIEF = SMALL | {"train.steps": 4, "train.batch_size": 8, "train.log_every": 1, 
 BRIEF |= {"data.sudoku.train_puzzles": 32, "data.sudoku.validation_puzzles": 4}
 BRIEF |= {"optimizer.warmup_steps": 0, "eval.validation": False}
 
-
-@pytest.fixture(autouse=True)
-def forget_the_examples():
-    with contextlib.ExitStack() as stack:
-        for registry in (*REGISTRIES, METRICS):
-            stack.enter_context(mock.patch.dict(registry))
-        yield
+pytestmark = pytest.mark.usefixtures("forget_registered_parts")
 
 
 def with_exact_posterior(sampler, method, table, steps, count=COUNT):
@@ -134,7 +125,8 @@ def exponential(t, high=1.0):
 def test_mdlm_trains_and_reveals_tokens_by_the_schedule(tmp_path):
     settings = BRIEF | {"method.name": "mdlm", "schedule.exponential.rate": np.log(9)}
     settings |= {"train.steps": 1, "train.batch_size": 1024, "optimizer.name": "adamw"}
-    lm = sflm_jax.train(SCHEDULE, tmp_path, settings)
+    assert main.main([f"--config={SCHEDULE}", f"--workdir={tmp_path}", *flags(settings)]) == 0
+    lm = sflm_jax.load(tmp_path)
     # Under any schedule, the bound of a uniform guess among 9 ids is ln 9.
     assert logged(tmp_path)[0]["loss"] == pytest.approx(np.log(9), rel=0.1)
     t = np.linspace(0.1, 0.9, 5)
@@ -225,7 +217,8 @@ def test_the_distilled_student_beats_its_teacher_at_two_passes(tmp_path):
     student = {"train.init_from": tmp_path / "teacher", "train.steps": 100}
     student |= {"optimizer.learning_rate": 3e-3}
     sflm_jax.train("quickstart", tmp_path / "teacher", shared | teacher)
-    sflm_jax.train(DISTILLATION, tmp_path / "student", shared | student)
+    run = [f"--config={DISTILLATION}", f"--workdir={tmp_path / 'student'}"]
+    assert main.main([*run, *flags(shared | student)]) == 0
 
     before, after = (logged(tmp_path / name)[-1] for name in ("teacher", "student"))
     assert before["passes"] == after["passes"] == 2 and after["tried"] == 300

@@ -37,6 +37,7 @@ def result(run):
     )
 
 
+@pytest.mark.slow
 def test_a_sudoku_sweep_prints_its_row_and_then_skips_it(tmp_path, capsys, monkeypatch):
     settings = SMALL | {"data.sudoku.train_puzzles": 8, "data.sudoku.validation_puzzles": 4}
     command = ["sudoku", "--row=easy-duo", f"--workdir={tmp_path}", *flags(settings)]
@@ -69,6 +70,7 @@ def test_a_sudoku_sweep_prints_its_row_and_then_skips_it(tmp_path, capsys, monke
     assert "adapt_after would have no effect" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_ablation_gives_a_costlier_step_fewer_steps_and_keeps_its_results(
     tmp_path, capsys, monkeypatch
 ):
@@ -86,6 +88,7 @@ def test_the_ablation_gives_a_costlier_step_fewer_steps_and_keeps_its_results(
     assert capsys.readouterr().out.splitlines()[-1] == row
 
 
+@pytest.mark.slow
 def test_tinygsm_to_gsm8k(tmp_path):
     questions = [f"What is {n} and 2?" for n in range(400)]
     programs = [f"def simple_math_problem():\n    return {n} + 2" for n in range(400)]
@@ -102,6 +105,7 @@ def test_tinygsm_to_gsm8k(tmp_path):
     assert (last["tried"], last["too_long"], last["accuracy"]) == (2, 1, 0)
 
 
+@pytest.mark.slow
 def test_openwebtext_to_the_frontier(tmp_path):
     parquet(tmp_path / "plain_text" / "train-00000-of-00001.parquet", text=[SENTENCE * 3] * 40)
     settings = {

@@ -48,6 +48,7 @@ def test_infilling_keeps_the_given_positions_and_reads_those_after_the_gap(name)
     assert (one[:, 1:9] != other[:, 1:9]).any()
 
 
+@pytest.mark.slow
 def test_samples_that_stop_early_do_not_depend_on_batching_either():
     lm, _ = reference("sflm_dit")
     options = {"steps": 16, "renoise": 1, "commit": 0.4, "settle": 0.3}
@@ -108,6 +109,7 @@ def test_validation_counts_each_example_once_whatever_the_batch_size(name):
         assert whole["perplexity"] == pytest.approx(np.exp(-log_p.mean()), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mdlm", "duo"])
 def test_a_model_that_knows_nothing_has_a_bound_near_the_vocabulary_size(name):
     stored = storage.read_model(REFERENCE / f"{name}.ckpt")

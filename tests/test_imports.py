@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
 
 HEAVY = ["fsspec", "huggingface_hub", "matplotlib", "pyarrow", "pydantic_monty", "scipy.stats"]
@@ -18,6 +19,7 @@ print([name for name in {HEAVY} if name in sys.modules])
 """
 
 
+@pytest.mark.slow
 def test_generating_and_importing_the_trainer_load_no_heavy_library():
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=ROOT, text=True)
     assert output.strip() == "[]"

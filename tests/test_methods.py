@@ -16,6 +16,7 @@ FILES = ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"]
 KEYS = jax.random.split(jax.random.key(0), 400)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "counts", "bound"),
     [
@@ -87,6 +88,7 @@ def test_gaussian_corruption_has_the_moments_of_a_noisy_one_hot_vector():
         np.testing.assert_allclose(np.cov(one_hot.T), scale**2 * np.eye(12), atol=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_loss_and_gradients_are_finite_at_both_ends_and_with_nothing_to_predict(name):
     lm, theirs = reference(name)
@@ -119,6 +121,7 @@ def rescheduled(name, schedule):
     return Rescheduled()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "schedule", "slope"),
     [
@@ -147,6 +150,7 @@ def test_a_bound_is_weighted_by_the_slope_of_its_own_schedule(name, schedule, sl
     np.testing.assert_allclose(ours, linear * slope(np.float64(alpha))[:, None] / 0.999, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mdlm", "candi"])
 def test_sampling_reveals_a_share_alpha_under_another_schedule(name):
     net, method = reference(name)[0].net, rescheduled(name, "square")

@@ -41,6 +41,7 @@ def test_muon_orthogonalises_each_layers_matrices_and_leaves_the_rest_to_adam(ba
             assert 0.99 < ratio.min() <= ratio.max() < 1.01 * ratio.min(), name
 
 
+@pytest.mark.slow
 def test_muon_alone_learns_to_copy():
     """Each sequence repeats after four random tokens. Adam's share of the weights is frozen."""
     spec, rng = small(**{"method.name": "ar", "model.dropout": 0}), np.random.default_rng(0)

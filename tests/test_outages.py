@@ -70,6 +70,7 @@ def two_hosts(folder, first, second):
         return (a.returncode, b.returncode), errors
 
 
+@pytest.mark.slow
 def test_a_host_that_is_still_preparing_is_waited_for_outside_any_time_limit(tmp_path):
     # The second host is busy until the first has its devices, so a late backend would never start.
     early = f"jax.devices(); open('ready', 'w'); {WAIT}; assert os.path.exists('prepared')"
@@ -84,6 +85,7 @@ assert jax.config.jax_compilation_cache_dir is None
     assert statuses == (0, 0), errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [

@@ -27,19 +27,23 @@ def owt(**overrides):
     return settings, settings.spec(settings.task.codec())
 
 
+@pytest.mark.slow
 def test_the_full_size_step_and_sampler_lower_with_fused_attention_on_eight_devices():
     assert finish(start(module="tests.lowering", devices=8)).count("lowered") == 4
 
 
+@pytest.mark.slow
 def test_every_method_steps_and_samples_alike_on_eight_devices_and_sums_in_float32():
     output = finish(start(module="tests.meshes", devices=8))
     assert output.count("equal:") == 6 and output.count("summed in float32:") == 2
 
 
+@pytest.mark.slow
 def test_a_sharded_mesh_has_the_dense_derivatives():
     assert finish(start(module="tests.test_transforms", devices=4)).count("equal:") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wiring", [Wiring(rows=1), Wiring(rows=1, causal=True, attention_cap=2.0)])
 def test_the_tpu_kernel_equals_plain_attention_in_value_and_gradient(wiring):
     q, k, v, weights = jax.random.normal(jax.random.key(0), (4, 2, 2, 128, 64))
@@ -89,6 +93,7 @@ def test_cudnn_equals_jaxs_attention_in_value_and_gradient(causal):
         assert np.linalg.norm(ours - exact) < 2e-2 * np.linalg.norm(exact)
 
 
+@pytest.mark.slow
 def test_less_memory_gives_smaller_micro_batches_and_then_remat():
     with platforms.targeting("gpu"):
         plans = [next(plan.candidates(*owt(), int(size * GIB))) for size in (60, 16, 5.6)]
@@ -107,6 +112,7 @@ def test_the_memory_estimate_is_near_what_an_h100s_compiler_allots():
     assert unrolled.trainer.network.unroll and 19.8e9 <= estimate < 1.1 * 19.8e9
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_fit_is_refused():
     settings, spec = owt(**{"model.depth": 1, "model.width": 48, "train.batch_size": 1})
     with pytest.raises(UserError, match="does not fit"):
@@ -135,6 +141,7 @@ def test_slices_are_joined_by_the_data_axis_alone(monkeypatch):
     assert [{chip.slice_index for chip in plane.flat} for plane in grid] == [{0}, {1}]
 
 
+@pytest.mark.slow
 def test_seven_billion_parameters_on_256_chips_replicate_and_gather_nothing_large():
     model = ["--config.model.width=4096", "--config.model.depth=32", "--config.model.heads=32"]
     topology = ["--devices=256", "--platform=tpu", "--memory=15", "--config.mesh.tensor=4"]

@@ -47,6 +47,7 @@ def wait_for_steps(run, processes):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_run_passed_between_meshes_and_hosts_matches_one_device(single, tmp_path):
     run = tmp_path / "run"
 
@@ -68,6 +69,7 @@ def test_a_run_passed_between_meshes_and_hosts_matches_one_device(single, tmp_pa
     assert_same_run(run, single, 3e-4)
 
 
+@pytest.mark.slow
 def test_sharded_sampling_of_any_number_of_prompts_equals_one_device(single):
     prompts = ["the", "", "lazy dog"]
     arguments = [f"--workdir={single}", "--mode=sample", *(f"--prompt={p}" for p in prompts)]
@@ -75,10 +77,12 @@ def test_sharded_sampling_of_any_number_of_prompts_equals_one_device(single):
     assert "\n\n".join(sflm_jax.load(single).generate(prompts, steps=3).text) in output
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_split_is_refused(tmp_path):
     assert "such as --config.train.batch_size=9" in finish(start(*command(tmp_path), devices=3), 1)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_makes_both_checkpoint_and_a_dead_host_is_reported(tmp_path):
     run, arguments = tmp_path / "run", command(tmp_path, **LONG)
     both = hosts(2, arguments)
@@ -98,6 +102,7 @@ def test_sigterm_to_one_host_makes_both_checkpoint_and_a_dead_host_is_reported(t
     assert sflm_jax.load(run).step == step
 
 
+@pytest.mark.slow
 def test_sigterm_saves_the_step_reached(tmp_path):
     process = start(*command(tmp_path, **LONG))
     wait_for_steps(tmp_path / "run", [process])
@@ -106,6 +111,7 @@ def test_sigterm_saves_the_step_reached(tmp_path):
     assert f"saved at step {sflm_jax.load(tmp_path / 'run').step}." in output
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_ends_bit_for_bit_as_an_unbroken_one():
     script = [sys.executable, ROOT / "benchmarks" / "kills.py", "--kills=2"]
     done = subprocess.run(script, capture_output=True, text=True, timeout=400)

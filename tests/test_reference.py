@@ -11,7 +11,7 @@ from support import assert_frequencies, assert_trees_close, reference
 from sflm_jax import vocab
 from sflm_jax.methods import Step, candi, flm
 from sflm_jax.nets import Net
-from sflm_jax.samplers import Sampler, Sphere, integrate
+from sflm_jax.samplers import Sampler, integrate
 from sflm_jax.storage.authors import convert_params
 from sflm_jax.tokens import FREE
 from sflm_jax.training.optimizer import OptimizerSettings, make_optimizer
@@ -68,6 +68,7 @@ def test_signal_level_at_their_times(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPHERES[:2])
 @pytest.mark.parametrize("form", [{}, {"remat": True}, {"unroll": True}], ids=str)
 def test_gradients_through_the_slerp(name, form):
@@ -105,23 +106,28 @@ def test_one_optimiser_step_with_ema_and_renormalisation():
     assert_trees_close(state.ema["head_kernel"].T, theirs["opt/ema/backbone.lm_head.weight"], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("name", "schedule"), [(n, "base") for n in SPHERES] + [(n, "learned") for n in SPHERES[:2]]
 )
-def test_sphere_trajectories(name, schedule, mode):
-    lm, theirs = reference(name)
+def test_sphere_trajectories(name, schedule, mode, monkeypatch):
+    def recording(*arguments):
+        paths.append(integrate(*arguments))
+        return paths[-1]
+
+    (lm, theirs), paths = reference(name), []
+    monkeypatch.setattr("sflm_jax.samplers.integrate", recording)
     prompt, start = theirs["sample/prompt"], theirs["sample/start"]
     out = lm.generate(prompt, steps=8, initial=start, schedule=schedule, **MODES[mode])
     np.testing.assert_array_equal(out.tokens, theirs[f"sample/{schedule}/{mode}/tokens"])
-    net = lm.net if schedule == "learned" else dataclasses.replace(lm.net, schedule_table=None)
-    decoding = vocab.Decoding(**MODES[mode])
-    path = integrate(Sphere(), lm.method, net, template(prompt), KEYS, 8, decoding, start)
+    (path,) = paths
     np.testing.assert_allclose(
         path.state.z, theirs[f"sample/{schedule}/{mode}/before_last"], atol=1e-5
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mdlm", "duo"])
 @pytest.mark.parametrize("last", [False, True])
 def test_discrete_steps_draw_from_their_posterior(name, last):
@@ -149,6 +155,7 @@ def test_discrete_steps_draw_from_their_posterior(name, last):
     assert abs((np.asarray(drawn) == xt).sum() - repeats * stayed.sum()) <= 4 * spread + 1
 
 
+@pytest.mark.slow
 def test_ar_greedy_tokens_with_the_cache():
     lm, theirs = reference("ar")
     out = lm.generate(theirs["step/prompt"], temperature=0)
@@ -163,6 +170,7 @@ def test_ar_greedy_tokens_with_the_cache():
     assert_trees_close(log_p, theirs["step/logprobs"][..., :12], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flm", "flm_caps"])
 def test_flm_trajectory(name):
     lm, theirs = reference(name)
@@ -179,6 +187,7 @@ def test_flm_time_warp_at_a_full_vocabulary():
     np.testing.assert_allclose(alphas, [0, 0.743770, 0.808741, 0.847652, 1], atol=2e-6)
 
 
+@pytest.mark.slow
 def test_candi_step(monkeypatch):
     lm, theirs = reference("candi")
     index, revealed = int(theirs["step/index"]), theirs["step/reveal_mask"] > 0
@@ -200,6 +209,7 @@ def test_candi_step(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sflm_dit", "sflm_arch"])
 def test_bfloat16_logits_and_gradients_stay_close_to_float32(name):
     lm, theirs = reference(name, False)

@@ -1,6 +1,7 @@
 """With the exact posterior in place of the network, a sampler must give back the distribution."""
 
 import dataclasses
+import functools
 import types
 
 import jax
@@ -68,7 +69,13 @@ class ExactGaussian(flm.FLM):
 UNIT = sphere.uniform(jax.random.key(0), (3, WIDTH))
 SPHERE = ExactSphere(truncation=None)
 
+# For thousands of samples and hundreds of steps, optimising saves more time than it takes.
+integrate_quickly = jax.jit(
+    integrate, static_argnums=(1, 5), compiler_options={"xla_backend_optimization_level": 1}
+)
 
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "table", "velocity"),
     [
@@ -83,7 +90,7 @@ def test_the_sampler_reproduces_a_known_distribution(method, table, velocity):
     net = Net(Frame(), {}, table, vocab.Head(jnp.eye(3), jnp.zeros(3)), None)
     keys, decoding = jax.random.split(jax.random.key(1), COUNT), vocab.Decoding(velocity=velocity)
     sampler, template = SAMPLERS[method.sampler](), jnp.full((COUNT, 2), FREE)
-    tokens = integrate(sampler, method, net, template, keys, 256, decoding).tokens
+    tokens = integrate_quickly(sampler, method, net, template, keys, 256, decoding).tokens
     counts = np.bincount(3 * tokens[:, 0] + tokens[:, 1], minlength=9)
     assert_frequencies(counts, 0.995 * JOINT.ravel() + 0.005 / 9, 4)  # Euler steps blur a little.
 
@@ -98,6 +105,7 @@ def test_a_given_last_position_yields_the_conditional_distribution():
     assert_frequencies(np.bincount(tokens[:, 0], minlength=3), JOINT[:, 1] / JOINT[:, 1].sum())
 
 
+@functools.cache
 def sample_sphere(steps, count=COUNT, **options):
     net = Net(Frame(), {}, UNIT, vocab.Head(jnp.eye(3), jnp.zeros(3)), None)
     keys, decoding = (
@@ -105,9 +113,10 @@ def sample_sphere(steps, count=COUNT, **options):
         vocab.Decoding(velocity="stochastic"),
     )
     template = jnp.full((count, 2), FREE)
-    return integrate(Sphere(**options), SPHERE, net, template, keys, steps, decoding)
+    return integrate_quickly(Sphere(**options), SPHERE, net, template, keys, steps, decoding)
 
 
+@pytest.mark.slow
 def test_full_renoising_keeps_the_distribution():
     tokens = sample_sphere(256, renoise=1.0).tokens
     counts = np.bincount(3 * tokens[:, 0] + tokens[:, 1], minlength=9)
@@ -121,6 +130,7 @@ class OneToken(sflm.SFLM):
         return noisy.z
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [1e-6, 0.3, 1.0])
 def test_renoising_reaches_the_next_level_with_that_share_of_new_noise(share):
     table = sphere.uniform(jax.random.key(0), (1, 2048))
@@ -137,6 +147,7 @@ def test_renoising_reaches_the_next_level_with_that_share_of_new_noise(share):
     assert old_noise == pytest.approx(np.sqrt(1 - share), abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"commit": 0.999}, {"settle": 0.999}])
 def test_stopping_early_saves_passes_and_keeps_the_samples(options):
     whole, early = sample_sphere(256), sample_sphere(256, **options)

@@ -60,6 +60,7 @@ def test_interpolation_is_scipys_monotone_cubic():
     )
 
 
+@pytest.mark.slow
 def test_repeated_refits_settle_where_the_loss_falls_evenly_in_time():
     def loss(alpha):
         return 1 / (1 + np.exp((alpha - 0.03) / 0.004))

@@ -52,6 +52,7 @@ def test_that_share_of_examples_gets_the_first_passs_mean_with_no_gradient():
     assert not any(x.any() for x in jax.tree.leaves(grads))
 
 
+@pytest.mark.slow
 def test_the_best_recipes_sampler_runs_in_bfloat16_as_in_float32():
     method, net, _ = carrying(0.5)
     settings = dataclasses.replace(net.network.settings, precision="bfloat16")

@@ -43,6 +43,8 @@ from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_o
 from sflm_jax.training.step import Trainer
 
 LEARNING = {"train__steps": 300, "train__checkpoint_every": 300, "train__log_every": 100}
+# The run then ends with the sampler that the test calls, which is compiled once.
+LEARNING |= {"sample__count": 2, "sample__steps": 8, "sample__temperature": 0}
 LEARNING |= {"model__learned_positions": True}
 LEARNING |= {"optimizer__learning_rate": 0.01, "model__dropout": 0, "data__prompt_rate": 1}
 
@@ -79,6 +81,7 @@ def assert_learns_two_words(tmp_path, name, **overrides):
     assert lm.generate(["ab", "ABC"], steps=8, temperature=0).text == words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "backbone"), [*((n, "dit") for n in METHODS), ("sflm", "sarch")])
 def test_each_method_learns_to_finish_a_word(tmp_path, name, backbone):
     assert_learns_two_words(tmp_path, "text", method__name=name, model__backbone=backbone)
@@ -88,6 +91,7 @@ def test_each_method_learns_to_finish_a_word(tmp_path, name, backbone):
     )
 
 
+@pytest.mark.slow
 def test_the_documented_method_works_from_outside_the_package(tmp_path, monkeypatch):
     monkeypatch.setitem(methods.METHODS, "gaussian", methods.Method)  # Undone after the test.
     page = (ROOT / "docs" / "adding-a-method.md").read_text()
@@ -132,6 +136,7 @@ def test_resuming_from_any_checkpoint_ends_bit_for_bit_as_the_unbroken_run(whole
     assert_same_run(run, whole)
 
 
+@pytest.mark.slow
 def test_a_run_that_lost_its_last_checkpoint_is_not_finished(whole, run):
     def trains(**changes):
         job = Job(config="text", workdir=run, overrides=tiny(whole.parent, **changes))
@@ -144,12 +149,14 @@ def test_a_run_that_lost_its_last_checkpoint_is_not_finished(whole, run):
     assert trains()
 
 
+@pytest.mark.slow
 def test_raising_the_steps_continues_a_finished_run_even_with_the_data_moved(whole, run, tmp_path):
     sflm_jax.train("text", run, tiny(tmp_path, train__steps=15))
     assert [line["step"] for line in logged(run)] == [3, 6, 9, 12, 15]
     assert logged(run)[:4] == logged(whole)
 
 
+@pytest.mark.slow
 def test_micro_batches_and_remat_do_not_change_the_run(whole, tmp_path):
     settings = tiny(tmp_path, train__micro_batch_size=2, train__remat=True)
     sflm_jax.train("text", tmp_path / "run", settings)
@@ -174,6 +181,7 @@ def test_resuming_as_another_run_is_refused_and_changes_nothing(run, tmp_path, c
     assert snapshot(run) == before
 
 
+@pytest.mark.slow
 def test_a_saved_setting_that_had_no_effect_need_not_be_repeated(tmp_path):
     """Earlier releases accepted and saved such settings, and a command may no longer name them."""
     run, overrides = tmp_path / "run", tiny(tmp_path, method__name="ar", train__steps=1)
@@ -192,6 +200,7 @@ def test_resuming_with_an_edited_corpus_is_refused(run, tmp_path):
         sflm_jax.train("text", run, tiny(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["about", "optimizer"])
 def test_a_damaged_newest_checkpoint_is_named_and_kept(whole, run, tmp_path, part):
     for file in (run / "checkpoints" / "12" / part).rglob("*"):
@@ -206,6 +215,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_kept(whole, run, tmp_path, par
     assert_same_run(run, whole)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(whole, run, monkeypatch):
     async def no_room(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -241,6 +251,7 @@ def test_in_a_bucket_the_older_job_stops_once_a_newer_one_starts(tmp_path, monke
     assert [line["loss"] for line in logged(tmp_path)] == [1, 3]
 
 
+@pytest.mark.slow
 def test_a_forgotten_flag_deletes_no_checkpoints(run, tmp_path):
     sflm_jax.train("text", run, tiny(tmp_path, train__keep_checkpoints=None))  # It is finished.
     sflm_jax.train("text", run, tiny(tmp_path, train__steps=16))
@@ -248,6 +259,7 @@ def test_a_forgotten_flag_deletes_no_checkpoints(run, tmp_path):
     assert len(list((run / "checkpoints").iterdir())) == 5
 
 
+@pytest.mark.slow
 def test_the_logs_of_a_run_without_checkpoints_are_kept(whole, run, tmp_path):
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(UserError, match="seed=2"):
@@ -270,6 +282,7 @@ def test_a_masked_model_of_text_fits_pairs_and_keeps_its_mask_row(tmp_path):
     np.testing.assert_array_equal(table, params["table"][[*range(258), 257]])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("platform")
 def test_a_non_finite_step_changes_nothing_but_the_count():
     lm, theirs = reference("sflm_dit")
@@ -287,6 +300,7 @@ def test_a_non_finite_step_changes_nothing_but_the_count():
     assert_trees_close(after, dataclasses.replace(state, step=1), 0)
 
 
+@pytest.mark.slow
 def test_a_run_whose_loss_stays_non_finite_stops_and_says_where(tmp_path):
     settings = tiny(
         tmp_path, optimizer__learning_rate=1e30, optimizer__warmup_steps=0, train__steps=100
@@ -300,6 +314,7 @@ def test_a_run_whose_loss_stays_non_finite_stops_and_says_where(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_the_sources_network_and_starts_from_its_weights(tmp_path):
     source = REFERENCE / "sflm_arch.ckpt"
     settings = {
@@ -327,6 +342,7 @@ def test_the_learning_rate_warms_up_holds_and_decays():
     assert [float(rate(step)) for step in (0, 5, 50, 80, 90)] == [0, 0.5, 1, 1, 0.5]
 
 
+@pytest.mark.slow
 def test_a_run_made_longer_after_its_rate_fell_warms_up_again_and_resumes_alike(tmp_path):
     settings = tiny(tmp_path, optimizer__decay_share=0.5, optimizer__warmup_steps=4)
     settings |= {"train.log_every": 1, "optimizer.learning_rate": 0.012, "train.steps": 8}
@@ -403,6 +419,7 @@ def test_generate_uses_the_runs_sampler_unless_another_is_named(whole, monkeypat
     )
 
 
+@pytest.mark.slow
 def test_a_profile_a_report_and_wandb_leave_the_run_as_it_was(whole, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     settings = tiny(tmp_path, train__wandb_project="mine", train__report=True)

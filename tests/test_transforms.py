@@ -113,6 +113,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "tile_size", "platform"),
     [
@@ -130,6 +131,7 @@ def test_the_vocabulary_path_has_the_dense_derivatives(case, tile_size, platform
     assert_near(derivatives(lambda x: tiled(x, tile_size), x), derivatives(dense, x), 1e-4)
 
 
+@pytest.mark.slow
 def test_bfloat16_has_nearly_the_dense_derivatives():
     rounded = derivatives(lambda x: cross_entropy(x, 3 * V, "bfloat16"), STUDENT)
     assert_near(rounded, derivatives(dense_cross_entropy, STUDENT), 0.05)
@@ -185,6 +187,7 @@ def network_output(network):
     return lambda x: jnp.sin(Net.bind(network, params | x)(x["inputs"], x["level"])).sum(), x
 
 
+@pytest.mark.slow
 def test_the_network_has_the_derivatives_of_its_plain_form():
     fn, x = network_output(build(wiring={"causal": True}))
     actual = derivatives(fn, x)
@@ -308,6 +311,7 @@ def test_declarations_take_effect_or_are_refused():
             getattr(build(backbone), name)
 
 
+@pytest.mark.slow
 def test_only_a_backbone_that_masks_and_caches_serves_an_autoregressive_method():
     causal = {"causal": True, "conditioned": False}
     assert build(Mixer, wiring=causal, mixing="attention").size()

@@ -77,6 +77,7 @@ def test_another_loss_sees_the_real_ids_alone():
     assert_trees_close(*(jax.jit(jax.value_and_grad(f))(KERNEL) for f in (tiled, dense)), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tile_size", "platform"),
     [(None, "cpu"), (4 * V, "cpu"), (4 * V, "gpu")],
@@ -115,6 +116,7 @@ def test_tiled_velocity_and_mean_equal_the_sums_over_every_token(tile_size, plat
     assert_trees_close(both(), (np.einsum("blv,blvd->bld", p, logs), p @ np.asarray(table)), 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("velocity", ["exact", "stochastic"])
 @pytest.mark.usefixtures("platform")
 def test_sharing_exponentials_changes_neither_results_nor_the_temperatures_gradient(velocity):
@@ -146,6 +148,7 @@ def test_tiled_argmax_is_the_dense_one():
     np.testing.assert_array_equal(found, LOGITS.argmax(-1) * ACTIVE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"temperature": 2.0}, {"top_k": 4}, {"top_p": 0.7}], ids=str)
 def test_draws_follow_the_filtered_distribution(options):
     decoding, logits = vocab.Decoding(**options), jnp.tile(jnp.float32(LOGITS[0, 0]), (5000, 1))
@@ -157,6 +160,7 @@ def test_draws_follow_the_filtered_distribution(options):
     np.testing.assert_allclose(np.exp(log_p), p, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_draws_reach_the_far_tail_of_a_full_vocabulary():
     # Each of 50,000 ids has a chance of 5e-8: below what float32 can add to a running sum near 1,
     # and beyond the reach of float32 Gumbel noise.

@@ -67,6 +67,7 @@ def sudoku(tmp_path, monkeypatch):
     return data.prepare(Job(workdir="run").settings().task)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["old run", "export", "fine-tuned"])
 def test_only_unseen_puzzles_are_held_out_whatever_the_data_settings(sudoku, route):
     known, model = {solution for _, solution in puzzles_of(sudoku, sudoku.train)}, "run"
@@ -112,6 +113,7 @@ def test_training_puzzles_in_a_file_are_left_out_and_counted(sudoku, tmp_path, c
     assert results(tmp_path / "other")[0]["scored"][0]["held_out"] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2", "google-t5/t5-small"])
 def test_questions_that_were_trained_on_are_not_graded(tmp_path, tokenizer):
     rows = [{"question": f" What is {n}? ", "answer": n} for n in range(60)]
@@ -132,6 +134,7 @@ def test_questions_that_were_trained_on_are_not_graded(tmp_path, tokenizer):
     assert len(split) < len(reshuffled.validation) and not rows[0] & rows[1]
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_on_its_own_data_or_refuses_once_its_corpus_has_changed(here):
     (here / "corpus.txt").write_text(CORPUS[2000:] + CORPUS[:2000])
     assert (
@@ -147,12 +150,14 @@ def test_a_run_is_scored_on_its_own_data_or_refuses_once_its_corpus_has_changed(
             sflm_jax.evaluate("run", {"data.path": "corpus.txt", "data.length": 16}, model=model)
 
 
+@pytest.mark.slow
 def test_a_larger_share_of_the_same_corpus_adds_no_training_text(here):
     split = held_out(workdir="run", overrides={"data.validation_share": 0.5}).split
     texts = [bytes(row[1:-1].tolist()).decode() for row in split.take(range(len(split))).tokens]
     assert len(texts) >= 13 and not any(text in CORPUS[:3800] for text in texts)
 
 
+@pytest.mark.slow
 def test_results_on_different_data_are_all_kept_and_say_what_they_scored(here, capsys):
     for seed in (1, 2):
         (here / "other.txt").write_text(prose(4000, seed))
@@ -163,6 +168,7 @@ def test_results_on_different_data_are_all_kept_and_say_what_they_scored(here, c
     assert sorted("other.txt" in part["name"] for part in scored) == [False, True, True]
 
 
+@pytest.mark.slow
 def test_a_read_only_run_prints_its_figures(here, capsys, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")
@@ -173,6 +179,7 @@ def test_a_read_only_run_prints_its_figures(here, capsys, monkeypatch):
     assert f"{logged(here / 'run')[-1]['validation_loss']:.4f}" in out and "not saved" in err
 
 
+@pytest.mark.slow
 def test_a_finished_run_shows_the_figures_of_the_settings_given(here, capsys):
     before, change = logged(here / "run"), {"sample.seed": 5}
     sflm_jax.train(workdir="run", overrides=change | {"train.report": True})
@@ -184,6 +191,7 @@ def test_a_finished_run_shows_the_figures_of_the_settings_given(here, capsys):
     assert f"{figure:.4f}" in printed and f"{figure:.4f}" in report and "seed=5" in report
 
 
+@pytest.mark.slow
 def test_a_sweep_does_not_show_the_figure_of_a_corpus_that_was_replaced(here):
     training = TINY | {"data.path": "corpus.txt", "data.cache_dir": "cache"}
     row = ("text", epath.Path(here / "run"), training, {}, epath.Path(here / "row.json"))
@@ -197,6 +205,7 @@ def test_a_sweep_does_not_show_the_figure_of_a_corpus_that_was_replaced(here):
         sweep.run_row(*row)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_examples_that_an_earlier_release_read_from_its_files(here, caplog):
     (here / "corpus.txt").write_text(CORPUS + "As if it were now read in another way.")
     shutil.rmtree(here / "run" / "checkpoints" / "12")
@@ -211,6 +220,7 @@ def test_a_run_keeps_the_examples_that_an_earlier_release_read_from_its_files(he
     assert logged(here / "run")[-1]["loss"] == before and "earlier release" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_corpus_of_repeats_trains_and_prints_no_validation_figure(tmp_path, capsys):
     (tmp_path / "same.jsonl").write_text('{"text": "the same again"}\n' * 200)
     settings = tiny(tmp_path, data__path=tmp_path / "same.jsonl", train__steps=12)

@@ -104,6 +104,7 @@ class Mirror(tasks.Task):
         return tasks.Result(tasks.accuracy(exact))
 
 
+@pytest.mark.slow
 def test_a_task_without_a_tokenizer_goes_from_training_to_a_page(tmp_path, capsys):
     tasks.register("mirror", Mirror)  # Its codec's `task` is another name.
     settings = tiny(tmp_path, data__task="mirror", method__name="mdlm", train__steps=2)

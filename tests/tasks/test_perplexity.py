@@ -47,6 +47,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_scores_agree_with_transformers(judge):
     scores = judge.score(TEXTS)
     assert scores.targets.tolist() == TRANSFORMERS_TARGETS
@@ -58,6 +59,7 @@ def test_scores_do_not_depend_on_batch_size_or_order(judge):
     np.testing.assert_allclose(together.nll, apart.nll[::-1], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_targets_follow_the_authors_rule_within_each_text(folder):
     targets = {
         "": 0,
@@ -167,6 +169,7 @@ def test_a_missing_or_damaged_file_is_refused(folder, file):
         Judge(str(folder))
 
 
+@pytest.mark.slow
 def test_without_a_network_the_error_says_how_to_supply_the_model(tmp_path):
     script = (
         "import time; from sflm_jax.tasks.text.perplexity import Judge\n"

@@ -79,6 +79,7 @@ def test_sleep_is_skipped_and_chance_repeats():
     assert first == second
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_with_jax_and_an_event_loop_running_can_use_it(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import asyncio, jax.numpy as jnp\n"

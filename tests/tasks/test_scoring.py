@@ -113,6 +113,7 @@ def judged_and_saved(tokenizer, pieces):
     return seen[0], result.samples[0]["output"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["<|endoftext|>", "</s>", "[SEP]"])
 def test_the_judge_gets_the_authors_text_however_eos_is_spelled(spelling):
     file = load_tokenizer("distilbert/distilgpt2").json

@@ -122,6 +122,7 @@ def test_examples_are_those_of_the_papers_procedure(tmp_path, size, clues, count
     assert paper.fingerprint != in_place.fingerprint
 
 
+@pytest.mark.slow
 def test_workers_run_from_an_unguarded_script_beside_jax_and_change_nothing(tmp_path):
     chosen = settings(tmp_path / "workers", size=6, clues=18, train_puzzles=100)
     script = tmp_path / "script.py"

@@ -20,6 +20,7 @@ from sflm_jax.tokens import FREE
 PROMPTS = [[11, 3, 4], []]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sflm_dit", "ar", "mdlm", "duo", "flm", "candi"])
 def test_recording_changes_no_sample_and_ends_at_it(name):
     lm, _ = reference(name)
