@@ -178,7 +178,7 @@ class LanguageModel:
         if (tokens == FREE).any():
             raise UserError("The sampler ended before it had written every position.")
         text = list(map(self.codec.text, used, tokens))
-        return Samples(text, tokens, passes, frames, given, self.codec)
+        return Samples(text, tokens, passes, frames, given, self.codec, used)
 
     def _integrate(
         self,

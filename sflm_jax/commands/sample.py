@@ -4,9 +4,11 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import Any
 
 import jax
 
+from sflm_jax.commands import columns
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.output import describe, say
 from sflm_jax.commands.trained import Trained
@@ -20,6 +22,8 @@ from sflm_jax.tasks import Codec, viewer
 from sflm_jax.tasks.samples import Samples
 
 _MARKUP = (".html", ".htm", ".xml", ".yaml", ".yml", ".toml")
+_KEYS = ("prompt", "text", "completion", "tokens", "passes")
+_PROMPT_COLUMN = "data.prompt_column"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,12 +47,19 @@ def sample(job: Job, request: Request) -> None:
     traces = job.folder if request.profile else None
     trained = Trained(job, request.model)
     options, codec = trained.settings.sample, trained.stored.spec.codec
-    named = _named_prompts(request, codec)
+    table = request.prompts if request.prompts and not formats.is_plain(request.prompts) else None
+    column = getattr(trained.settings.task, "prompt_column", None) if table else None
+    if table and _PROMPT_COLUMN not in job.flags:
+        column = columns.prompt_column(table, column)
+    typed, listed = _typed_prompts(request, codec), _listed_prompts(request.prompts, codec, column)
+    others: list[dict[str, Any]] = []
+    if table and output_format != "text":
+        others = [{}] * len(typed) + columns.other_columns(table, listed, _KEYS)
+    named = typed + listed
     prompts = [prompt for _, prompt in named]
     held_out = codec.needs_prompt and not prompts
-    trained.refuse_unread(
-        ["sample.", "mesh.", *["data."] * held_out], ["sample.count"] * bool(prompts)
-    )
+    read = ["sample.", "mesh.", *["data."] * held_out, *[_PROMPT_COLUMN] * bool(column)]
+    trained.refuse_unread(read, ["sample.count"] * bool(prompts))
     say(str(lm := trained.open()), to_stderr=True)
     trained.refuse_idle_changes(lm, samples=True, loss=False)
     if held_out:
@@ -65,7 +76,7 @@ def sample(job: Job, request: Request) -> None:
     if output_format == "text":
         result = describe(samples, lm) if held_out else "\n\n".join(samples.text)
     else:
-        lines = _json_lines(samples, prompts)
+        lines = _json_lines(samples, prompts, others)
         result = "\n".join(lines) if output_format == "jsonl" else "[" + ",\n".join(lines) + "]"
     if output is None:
         say(result)
@@ -80,18 +91,22 @@ def sample(job: Job, request: Request) -> None:
             lm.fill(rows, options)
 
 
-def _named_prompts(request: Request, codec: Codec) -> list[tuple[str, str]]:
+def _typed_prompts(request: Request, codec: Codec) -> list[tuple[str, str]]:
     """Each prompt after the name that an error about it uses."""
     for prompt in request.prompt:
         codec.check_prompt(prompt, "--prompt")
-    named = [(f"--prompt={prompt!r:.40}", prompt) for prompt in request.prompt]
-    if (path := request.prompts) is None:
-        return named
+    return [(f"--prompt={prompt!r:.40}", prompt) for prompt in request.prompt]
+
+
+def _listed_prompts(path: str | None, codec: Codec, column: str | None) -> list[tuple[str, str]]:
+    """Each prompt of a file, after its place there."""
+    if path is None:
+        return []
     if path == "-" and jax.process_count() > 1:
         raise UserError("Several hosts do not share a standard input. Give --prompts a file.")
-    if not (listed := codec.read_prompts(path)):
+    if not (listed := codec.read_prompts(path, column)):
         raise UserError(f"{'Standard input' if path == '-' else path} holds no prompts.")
-    return named + listed
+    return listed
 
 
 def _output_format(output: str | None, asked: str | None) -> str:
@@ -123,11 +138,16 @@ def _check_destinations(names: list[str]) -> None:
         trial.unlink()
 
 
-def _json_lines(samples: Samples, prompts: Sequence[str]) -> list[str]:
+def _json_lines(
+    samples: Samples, prompts: Sequence[str], others: Sequence[dict[str, Any]]
+) -> list[str]:
     prompts = prompts or list(map(samples.codec.prompt_text, samples.templates))
-    rows = zip(prompts, samples.text, samples.tokens.tolist(), samples.passes.tolist(), strict=True)
-    keys = ("prompt", "text", "tokens", "passes")
-    return [json.dumps(dict(zip(keys, row, strict=True))) for row in rows]
+    tokens, passes = samples.tokens.tolist(), samples.passes.tolist()
+    rows = zip(prompts, samples.text, samples.completion, tokens, passes, strict=True)
+    return [
+        json.dumps(dict(zip(_KEYS, row, strict=True)) | other)
+        for row, other in zip(rows, others or [{}] * len(prompts), strict=True)
+    ]
 
 
 def _save_page(page: str, job: Job, name: str | None, step: int) -> None:

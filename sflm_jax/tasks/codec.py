@@ -126,17 +126,22 @@ class Codec:
     def check_prompt(self, text: str, place: str) -> None:
         """Refuses a prompt on the command line that is probably a mistake."""
 
-    def read_prompts(self, path: str) -> list[tuple[str, str]]:
-        """(place, prompt) for each line of a file, or for each row of a table's `prompt` column."""
+    def read_prompts(self, path: str, column: str | None = None) -> list[tuple[str, str]]:
+        """(place, prompt) for each line of a file, or for each row of a table.
+
+        A table's prompts are in `prompt`, or in the `column` that the model was trained on.
+        """
         file = streams.STDIN if path == "-" else path
         if formats.is_plain(file):
             return [row for row in formats.read_lines(file, "prompt") if row[1].strip()]
-        rows = formats.read_rows(file, ["prompt"])
-        prompts = [(place, select(row, ["prompt"], place)[0]) for place, row in rows]
+        # Asking for two columns reads them as training does, where a number counts as its digits.
+        columns = [column, column] if column else ["prompt"]
+        rows = formats.read_rows(file, columns)
+        prompts = [(place, select(row, columns, place)[0]) for place, row in rows]
         for place in (place for place, prompt in prompts if not prompt.strip()):
             raise UserError(
-                f"{place}: 'prompt' is null or empty. Fill it in or remove the row. For samples "
-                "without a prompt, leave out --prompts and set sample.count."
+                f"{place}: {columns[0]!r} is null or empty. Fill it in or remove the row. For "
+                "samples without a prompt, leave out --prompts and set sample.count."
             )
         return prompts
 
@@ -160,6 +165,12 @@ class Codec:
     def text(self, template: Template, tokens: Ids) -> str:
         """A sample's `.text`."""
         return self.decode(tokens)
+
+    def completion(self, template: Template, tokens: Ids) -> str:
+        """A sample's `.completion`. A puzzle is not part of its solution, which so stays whole."""
+        if self.solves:
+            return self.text(template, tokens)
+        return self.decode(np.asarray(tokens)[template.row == FREE])
 
     def prompt_text(self, row: np.ndarray) -> str:
         return self.decode(row[row != FREE])

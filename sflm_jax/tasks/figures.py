@@ -12,16 +12,23 @@ _DECIMALS = {
     "bits_per_byte": 3,
     "accuracy": 1,
     "validity": 1,
+    "exact_match": 1,
+    "generative_perplexity_at_data_entropy": 1,
     "generative_perplexity": 1,
     "entropy": 3,
+    "repeated_ngrams": 1,
+    "diversity": 3,
     "perplexity": 2,
     "perplexity_bound": 2,
 }
-_PERCENTAGES = ("accuracy", "validity")
-_NOT_PRINTED = ("passes", "tokens_per_second", "grad_norm", "learning_rate")
+_PERCENTAGES = ("accuracy", "validity", "exact_match", "repeated_ngrams")
+NOT_IN_FIRST_LINE = {"passes", "tokens_per_second", "grad_norm", "learning_rate"}
 
 NOTES: list[Callable[[dict[str, Any]], Iterable[str]]] = []
 """Tasks add functions that return remarks on the metrics, which are printed after the figures."""
+
+LINES: list[Callable[[dict[str, Any]], Iterable[str]]] = []
+"""Tasks add functions that return whole lines, such as a frontier's, to print below the first."""
 
 
 def accuracy(correct: Sequence[bool] | np.ndarray) -> dict[str, float]:
@@ -32,8 +39,8 @@ def accuracy(correct: Sequence[bool] | np.ndarray) -> dict[str, float]:
 
 
 def summary(metrics: dict[str, Any]) -> str:
-    """The figures on one line, with their 95% intervals. Integer counts are omitted."""
-    hidden = {*_NOT_PRINTED, *(name + end for name in metrics for end in ("_low", "_high"))}
+    """The figures on one line, with their 95% intervals, then any `LINES`. Counts are omitted."""
+    hidden = {*NOT_IN_FIRST_LINE, *(name + end for name in metrics for end in ("_low", "_high"))}
     figures = ", ".join(
         f"{name.replace('_', ' ')} "
         + intervals.describe(metrics, name, _DECIMALS.get(name, 4), percent=name in _PERCENTAGES)
@@ -41,4 +48,5 @@ def summary(metrics: dict[str, Any]) -> str:
         if isinstance(metrics.get(name), float) and name not in hidden
     )
     notes = [note for remarks in NOTES for note in remarks(metrics)]
-    return "; ".join(filter(None, [figures, *notes]))
+    below = [line for lines in LINES for line in lines(metrics)]
+    return "\n  ".join(["; ".join(filter(None, [figures, *notes])), *below])

@@ -1,13 +1,15 @@
 """What `generate` returns."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Int
 
 from sflm_jax.tasks import viewer
-from sflm_jax.tasks.codec import Codec
+from sflm_jax.tasks.codec import Codec, Template
 
 if TYPE_CHECKING:  # Preparing data does not import JAX.
     from sflm_jax.samplers import Frames
@@ -23,6 +25,14 @@ class Samples:
     trajectory: "Frames | None" = dataclasses.field(repr=False)
     templates: Int[np.ndarray, "b l"] = dataclasses.field(repr=False)  # FREE outside the prompt.
     codec: Codec = dataclasses.field(repr=False)
+    # What `templates` was made from. It knows which whitespace is the prompt's.
+    sources: Sequence[Template] = dataclasses.field(default=(), repr=False)
+
+    @functools.cached_property
+    def completion(self) -> list[str]:
+        """Each text without its prompt. What was written in several gaps is joined in order."""
+        sources = self.sources or map(Template, self.templates)
+        return list(map(self.codec.completion, sources, self.tokens))
 
     def html(self) -> str:
         """A page that needs no other file, with a slider if the trajectory was recorded."""

@@ -85,4 +85,4 @@ TABLES = {
     ),
 }
 
-SHIPPED_CONFIGS = {"quickstart", "text", *(table.config for table in TABLES.values())}
+SHIPPED_CONFIGS = {"quickstart", "text", "pairs", *(table.config for table in TABLES.values())}

@@ -287,7 +287,9 @@ def sample(tmp_path, monkeypatch):
 
     def fill(rows, *_, **__):
         ones = np.ones((len(rows), 1), int)
-        return types.SimpleNamespace(text=rows, tokens=ones, passes=ones[:, 0], codec=codec)
+        return types.SimpleNamespace(
+            text=rows, completion=rows, tokens=ones, passes=ones[:, 0], codec=codec
+        )
 
     codec = tasks.Text().codec()
     lm = types.SimpleNamespace(templates=lambda rows, *_, **__: rows, fill=fill)

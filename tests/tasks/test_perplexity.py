@@ -105,6 +105,8 @@ def test_the_summary_weights_texts_by_their_targets_and_entropies_equally():
         {
             "generative_perplexity": 16,  # (2 * 32**3) ** (1 / 4)
             "entropy": (math.log(2) + math.log(8) + 0) / 3,
+            "repeated_ngrams": 0,
+            "diversity": 1,
             "judged_tokens": 4,
         }
     )

@@ -73,10 +73,25 @@ class TokenizerCodec(Codec):
 
     def text(self, template: Template, tokens: Ids) -> str:
         """Each piece of the prompt stands in it as it was given."""
-        end = self.end(tokens, template.row)
+        return self._text_before(self.end(tokens, template.row), template, tokens)
+
+    def completion(self, template: Template, tokens: Ids) -> str:
+        """What each gap adds to the text. Withheld whitespace belongs to the prompt."""
+        is_free = template.row[: self.end(tokens, template.row)] == FREE
+        written = ""
+        for gap in np.flatnonzero(np.diff(is_free, prepend=False, append=False)).reshape(-1, 2):
+            before, after = (self._text_before(edge, template, tokens) for edge in gap)
+            # A prompt of ids can end inside a character, which then belongs to the completion.
+            whole = (
+                before if after.startswith(before) else before.rstrip("\N{REPLACEMENT CHARACTER}")
+            )
+            written += after[len(whole) :]
+        return written
+
+    def _text_before(self, end: int, template: Template, tokens: Ids) -> str:
         documents, done, withheld = [""], 0, self.tokenizer.lead
         pieces = template.pieces if isinstance(template, TextTemplate) else ()
-        for piece in [*pieces, Piece(end, end, "", "")]:
+        for piece in [*(piece for piece in pieces if piece.stop <= end), Piece(end, end, "", "")]:
             first, *others = self.tokenizer.spell_documents(tokens[done : piece.start])
             documents[-1] += first.removeprefix(withheld)
             documents += others

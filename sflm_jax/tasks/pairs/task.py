@@ -15,11 +15,11 @@ from sflm_jax.inputs.shards import Shard
 from sflm_jax.inputs.splits import Batch, Indices, Split
 from sflm_jax.inputs.tokenising import Block, read_blocks, tokenised
 from sflm_jax.options.parts import Unused, option
-from sflm_jax.options.ranges import Seed
+from sflm_jax.options.ranges import NonNegative, Seed
 from sflm_jax.tasks.base import Evaluation, Folders, Result
 from sflm_jax.tasks.codec import Codec
 from sflm_jax.tasks.corpus.task import Corpus
-from sflm_jax.tasks.pairs import word_problems
+from sflm_jax.tasks.pairs import exact_match, word_problems
 from sflm_jax.tasks.pairs.codec import PairsCodec
 from sflm_jax.tasks.prepared import PreparedData
 
@@ -68,6 +68,7 @@ class Pairs(Corpus):
     seed: Seed = option(42, "data.seed")  # Picks the held-out prompts.
     gsm8k: str | None = option(None, "eval.gsm8k")  # A source with `question` and `answer` columns.
     prose: bool = option(True, "eval.prose")  # False counts only programs, as in the paper.
+    exact_match_prompts: NonNegative | None = option(None, "eval.exact_match_prompts")
 
     def codec(self) -> PairsCodec:
         tokenizer = self.load_tokenizer()
@@ -164,8 +165,15 @@ class Pairs(Corpus):
         )
 
     @property
+    def _prompts_to_match(self) -> int:
+        """By default a model that is scored on GSM8K is spared the cost of exact match."""
+        if self.exact_match_prompts is None:
+            return 0 if self.gsm8k else exact_match.DEFAULT_PROMPTS
+        return self.exact_match_prompts
+
+    @property
     def scores_held_out(self) -> bool:
-        return type(self).score is not Pairs.score
+        return self._prompts_to_match > 0 or type(self).score is not Pairs.score
 
     @property
     def problem_file(self) -> str | None:
@@ -179,4 +187,6 @@ class Pairs(Corpus):
             word_problems.prompts(codec, problems, length)
 
     def score(self, evaluation: Evaluation) -> Result:
-        return word_problems.score(evaluation, prose=self.prose) if self.gsm8k else Result({})
+        solved = word_problems.score(evaluation, prose=self.prose) if self.gsm8k else Result({})
+        matched = exact_match.score(evaluation, self._prompts_to_match)
+        return Result(solved.metrics | matched.metrics, [*solved.samples, *matched.samples])

@@ -61,7 +61,7 @@ class SudokuCodec(Codec):
     def check_prompt(self, text: str, place: str) -> None:
         puzzles.in_lines(text.splitlines(), self.size, place)  # Refuses a full grid.
 
-    def read_prompts(self, path: str) -> list[tuple[str, str]]:
+    def read_prompts(self, path: str, column: str | None = None) -> list[tuple[str, str]]:
         found = puzzles.in_file(STDIN if path == "-" else path, self.size)
         return [(puzzle.place, puzzle.clues) for puzzle in found]
 

@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -14,6 +15,7 @@ from sflm_jax.inputs.tokenizer import Ids, Tokenizer
 from sflm_jax.tasks import intervals
 
 SHORTEST_PADDED_LENGTH = 64
+NGRAM = 4  # Tokens.
 EOS, PAD = "<|endoftext|>", "[PAD]"  # As the authors' GPT-2 tokenizer spells them.
 
 # The authors decode with transformers 4.45, which removes these spaces, in this order.
@@ -85,7 +87,7 @@ class Judge:
 
 
 def summarise(scores: Scores, token_rows: Sequence[Ids] | np.ndarray) -> dict[str, float]:
-    """exp(total NLL / total targets) with its 95% interval, and the mean unigram entropy.
+    """exp(total NLL / total targets) with its 95% interval, and the rows' `token_statistics`.
 
     `token_rows` holds the same samples as the generating model's own ids, special ones included.
     The interval's keys are absent unless at least two samples differ in perplexity.
@@ -107,9 +109,50 @@ def summarise(scores: Scores, token_rows: Sequence[Ids] | np.ndarray) -> dict[st
     logs = {"": scores.nll.sum() / scores.targets.sum(), **ends}
     return {
         **{f"generative_perplexity{end}": float(np.exp(log)) for end, log in logs.items()},
-        "entropy": unigram_entropy(token_rows),
+        **token_statistics(token_rows),
         "judged_tokens": int(scores.targets.sum()),
     }
+
+
+def at_entropy(points: Sequence[Mapping[str, Any]], entropy: float) -> dict[str, Any] | None:
+    """The figures of a frontier at this entropy, or None if its points do not reach it.
+
+    The points must have one number of steps. The two that are nearest in entropy on either side
+    are interpolated linearly, in the logarithm for the perplexity and the ends of its interval.
+    """
+    if len({point.get("steps") for point in points}) > 1:
+        raise UserError("These points differ in their steps. Pass those of one number of steps.")
+    judged = sorted((p for p in points if "generative_perplexity" in p), key=lambda p: p["entropy"])
+    below = [point for point in judged if point["entropy"] <= entropy]
+    above = [point for point in judged if point["entropy"] >= entropy]
+    if not (below and above):
+        return None
+    low, high = below[-1], above[0]
+    share = (entropy - low["entropy"]) / (high["entropy"] - low["entropy"] or 1)
+    found = {"steps": low["steps"]} if "steps" in low else {}
+    for key in (key for key in low if key in high):
+        if key.startswith("generative_perplexity"):
+            found[key] = float(low[key] * (high[key] / low[key]) ** share)
+        elif key in ("temperature", "repeated_ngrams", "diversity"):
+            found[key] = float(low[key] + share * (high[key] - low[key]))
+    return found | {"entropy": float(entropy)}
+
+
+def token_statistics(rows: Sequence[Ids] | np.ndarray) -> dict[str, float]:
+    """`entropy`; `repeated_ngrams` if a row has an n-gram; and `diversity` if two rows have."""
+    found, repeated = {"entropy": unigram_entropy(rows)}, []
+    rows_with: collections.Counter[tuple[int, ...]] = collections.Counter()  # Each n-gram.
+    for ids in (np.asarray(row).tolist() for row in rows if len(row) >= NGRAM):
+        distinct = set(zip(*(ids[i:] for i in range(NGRAM)), strict=False))
+        repeated.append(1 - len(distinct) / (len(ids) - NGRAM + 1))
+        rows_with.update(distinct)
+    if repeated:
+        found["repeated_ngrams"] = float(np.mean(repeated))
+    if others := max(len(repeated) - 1, 0):
+        # Over pairs of rows, so that the figure does not fall as more rows are given.
+        shared = sum(count * (count - 1) for count in rows_with.values())
+        found["diversity"] = 1 - shared / (others * rows_with.total())
+    return found
 
 
 def unigram_entropy(rows: Sequence[Ids] | np.ndarray) -> float:

@@ -14,18 +14,15 @@ from sflm_jax.inputs.shards import Shard, cached
 from sflm_jax.inputs.tokenising import cut_documents, read_blocks, tokenised
 from sflm_jax.options.parts import Unused, option
 from sflm_jax.options.ranges import NonNegativeFloat, Positive, Share
-from sflm_jax.tasks import figures
 from sflm_jax.tasks.base import Evaluation, Folders, Result
 from sflm_jax.tasks.codec import Codec
 from sflm_jax.tasks.corpus.task import Corpus
 from sflm_jax.tasks.prepared import READER_VERSION, PreparedData
-from sflm_jax.tasks.text import perplexity
+from sflm_jax.tasks.text import perplexity, scoring
 from sflm_jax.tasks.text.codec import TextCodec
 from sflm_jax.tasks.text.splits import TextSplit, WholeText, is_one_phrase
 
 _FILTERED_AT_ONCE = 2**24  # Tokens.
-_NO_TEXT = "no generative perplexity: the samples hold no text"
-figures.NOTES.append(lambda metrics: [_NO_TEXT] if metrics.get("judged_tokens") == 0 else [])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,13 +39,18 @@ class Text(Corpus):
     # The grid of the frontier between perplexity and entropy.
     temperatures: tuple[NonNegativeFloat, ...] = option((), "eval.temperatures")
     steps: tuple[Positive, ...] = option((), "eval.steps")
+    # Without a grid: at most this many more temperatures are tried, to reach the data's entropy.
+    entropy_search: Positive | None = option(None, "eval.entropy_search")
 
     def codec(self) -> TextCodec:
         return self.codec_class(tokenizer=self.load_tokenizer(), length=self.length)
 
     def unused(self, training: bool) -> Unused:
         reason = "it needs a judge: --config.eval.judge=openai-community/gpt2"
-        unused = {} if self.judge else dict.fromkeys(["samples", "temperatures", "steps"], reason)
+        for_judge = ["samples", "temperatures", "steps", "entropy_search"]
+        unused = {} if self.judge else dict.fromkeys(for_judge, reason)
+        if self.temperatures:
+            unused["entropy_search"] = "eval.temperatures already gives the temperatures"
         unused |= super().unused(training)
         return unused if training else unused | {"prompt_rate": "it is for training"}
 
@@ -138,7 +140,8 @@ class Text(Corpus):
 
     @property
     def scores_held_out(self) -> bool:
-        return type(self).score is not Text.score
+        searches = bool(self.judge and self.entropy_search and not self.temperatures)
+        return searches or type(self).score is not Text.score
 
     @property
     def generates(self) -> bool:
@@ -152,19 +155,11 @@ class Text(Corpus):
         """The generative perplexity and entropy of unconditional samples."""
         if not self.judge:
             return Result({})
-        judge, codec = perplexity.Judge(self.judge), evaluation.codec
-        own = (evaluation.options.steps, evaluation.options.temperature)
-        grid = [(s, t) for s in self.steps or own[:1] for t in self.temperatures or own[1:]]
-        metrics, samples = {}, []
-        for steps, temperature in dict.fromkeys([own, *grid]):
-            point = {"steps": steps, "temperature": temperature}
-            changes = dict(point.items() - vars(evaluation.options).items())
-            out = evaluation.generate([[]] * self.samples, **changes)
-            scores = judge.score([perplexity.judged_text(codec.tokenizer, x) for x in out.tokens])
-            found: dict[str, Any] = {"judged_tokens": 0}  # Only EOS, which must not end training.
-            if scores.targets.any():
-                found = perplexity.summarise(scores, out.tokens)
-            metrics[steps, temperature] = found | {"passes": out.passes.mean()}
-            samples += [point | {"output": codec.decode(row, special=True)} for row in out.tokens]
-        frontier = [{"steps": s, "temperature": t, **metrics[s, t]} for s, t in grid]
-        return Result(metrics[own] | ({"frontier": frontier} if grid != [own] else {}), samples)
+        return scoring.score(
+            evaluation,
+            perplexity.Judge(self.judge),
+            count=self.samples,
+            steps=self.steps,
+            temperatures=self.temperatures,
+            tries=self.entropy_search or 0,
+        )
