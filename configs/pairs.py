@@ -1,6 +1,9 @@
 """A small model of your own prompts and answers, in the columns `question` and `answer`.
 
 python -m sflm_jax.main --config=pairs --config.data.path=pairs.csv
+
+It learns to reverse words in two minutes on one CPU core. Short pairs learn faster with a lower
+`data.length` and a larger `train.batch_size`: see docs/metrics.md.
 """
 
 import ml_collections

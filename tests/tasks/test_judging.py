@@ -1,5 +1,6 @@
 """Figures at the data's entropy, exact match, completions, and the columns of a prompt file."""
 
+import dataclasses
 import datetime
 import decimal
 import itertools
@@ -144,6 +145,12 @@ def test_exact_match_counts_each_prompt_once_and_takes_any_of_its_answers():
     assert matched(pairs, answers, exact_match_prompts=0).metrics == {}
 
 
+def test_all_of_a_validation_file_is_matched():
+    pairs = [(str(n), "a") for n in range(1001)]
+    assert matched(pairs, dict(pairs)).metrics["exact_match_tried"] == 1000
+    assert matched(pairs, dict(pairs), validation_path="a.csv").metrics["exact_match_tried"] == 1001
+
+
 def test_gsm8k_runs_match_no_prompts_unless_asked():
     assert not tasks.Pairs(gsm8k="test.jsonl").scores_held_out
     assert tasks.Pairs(gsm8k="test.jsonl", exact_match_prompts=5).scores_held_out
@@ -217,9 +224,10 @@ def test_a_model_of_pairs_answers_the_file_that_it_was_trained_on(tmp_path):
     saved = json.loads(next((tmp_path / "run" / "eval").glob("*.json")).read_text())
     assert saved["metrics"]["exact_match_tried"] == len(saved["samples"]) > 0
 
-    def sampled(name, **overrides):
+    def sampled(name, model=None, **overrides):
         output = tmp_path / name
         request = sample.Request(prompt=["x"], prompts=str(data), output=str(output), html="none")
+        request = dataclasses.replace(request, model=model)
         sample.sample(Job(workdir=tmp_path / "run", overrides=overrides), request)
         return json.loads(output.read_text())
 
@@ -227,4 +235,6 @@ def test_a_model_of_pairs_answers_the_file_that_it_was_trained_on(tmp_path):
     assert list(typed) == ["prompt", "text", "completion", "tokens", "passes"]
     assert [{"n": x["n"], "completion": x["input_completion"]} for x in listed] == rows
     assert all(x["text"] == f"{x['n']}\n{x['completion']}" for x in listed)
-    assert sampled("second.json", **{"data.prompt_column": "completion"})[4]["prompt"] == "9"
+    sflm_jax.export(tmp_path / "run", tmp_path / "export")
+    other = sampled("second.json", str(tmp_path / "export"), **{"data.prompt_column": "completion"})
+    assert other[4]["prompt"] == "9"

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import sys
 import zlib
 from typing import Any, ClassVar
 
@@ -166,10 +167,12 @@ class Pairs(Corpus):
 
     @property
     def _prompts_to_match(self) -> int:
-        """By default a model that is scored on GSM8K is spared the cost of exact match."""
-        if self.exact_match_prompts is None:
-            return 0 if self.gsm8k else exact_match.DEFAULT_PROMPTS
-        return self.exact_match_prompts
+        """By default none beside GSM8K, since sampling is costly, and all of a validation file."""
+        if self.exact_match_prompts is not None:
+            return self.exact_match_prompts
+        if self.gsm8k:
+            return 0
+        return sys.maxsize if self.validation_path else exact_match.DEFAULT_PROMPTS
 
     @property
     def scores_held_out(self) -> bool:
