@@ -3,11 +3,13 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from matplotlib import ticker
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit as student_quantile
 
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.validation import ExampleLosses, example_losses
@@ -21,8 +23,14 @@ from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
 
 _FRONTIER_KEYS = ("steps", "temperature", "generative_perplexity", "entropy")
-_CURVES = ("loss", "validation_loss", "accuracy", "generative_perplexity")
+_CURVES = ("bits_per_byte", "loss", "validation_loss", "accuracy", "generative_perplexity")
 _LABEL_STYLE: dict[str, Any] = {"textcoords": "offset points", "ha": "right", "fontsize": "x-small"}
+
+
+class Line(NamedTuple):
+    label: str
+    logs: Sequence[Sequence[Mapping[str, Any]]]  # For each seed, the entries of its metrics.jsonl.
+    scale: float = 1  # The length of a step on the horizontal axis.
 
 
 def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Picture:
@@ -34,25 +42,56 @@ def curves(runs: Sequence[paths.PathLike], keys: Sequence[str] = _CURVES) -> Pic
     for folder, lines in zip(folders, logs, strict=True):
         if not lines:
             raise UserError(f"{folder} has no logged steps. Train there first.")
-    logged = [key for key in keys if any(line.get(key) is not None for log in logs for line in log)]
-    if not logged:
-        raise UserError(f"None of {list(keys)} is in the logs of {list(map(str, runs))}.")
     names = [folder.name for folder in folders]
     names = names if len(set(names)) == len(names) else [str(run) for run in runs]
+    return bands([Line(name, [log]) for name, log in zip(names, logs, strict=True)], keys)
 
-    figure = Picture(max(3.2 * len(logged), 5), 3.2)
-    for key, axes in zip(logged, figure.subplots(1, len(logged), squeeze=False)[0], strict=True):
-        for log in logs:
-            points = [(line["step"], line[key]) for line in log if line.get(key) is not None]
-            axes.plot(*np.reshape(points, (-1, 2)).T, marker="o" if len(points) < 12 else None)
-        axes.set(xlabel="Step", title=key.replace("_", " ").capitalize(), xlim=(0, None))
+
+def bands(lines: Sequence[Line], keys: Sequence[str], xlabel: str = "Step") -> Picture:
+    """A panel for each of the keys that was logged: means over seeds, with their 95% intervals."""
+    entries = [entry for line in lines for log in line.logs for entry in log]
+    logged = [key for key in keys if any(entry.get(key) is not None for entry in entries)]
+    if not logged:
+        raise UserError(f"None of {list(keys)} is in the logs of {[x.label for x in lines]}.")
+    columns = min(len(logged), 4)
+    rows, width = math.ceil(len(logged) / columns), max(3.2 * columns, 5)
+    # The legend has as many columns as fit, at about 11 characters an inch.
+    across = int(np.clip(11 * width // (max(len(line.label) for line in lines) + 6), 1, 4))
+    figure = Picture(width, 3.2 * rows + 0.22 * ((len(lines) - 1) // across))
+    for index, key in enumerate(logged):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        for number, line in enumerate(lines):
+            seeds = [{x["step"]: x[key] for x in log if x.get(key) is not None} for log in line.logs]
+            steps = sorted(set(seeds[0]).intersection(*seeds))
+            mean, low, high = mean_and_interval([[seed[step] for step in steps] for seed in seeds])
+            x, color = line.scale * np.array(steps), f"C{number}"
+            style = ("-", "--", ":", "-.")[number // 10 % 4]  # There are ten colours.
+            axes.plot(x, mean, style, color=color, marker="o" if len(steps) < 12 else None)
+            if len(seeds) > 1 and len(steps) > 1:
+                axes.fill_between(x, low, high, color=color, alpha=0.2, linewidth=0)
+            elif len(seeds) > 1:
+                axes.vlines(x, low, high, color=color, alpha=0.4)
+        axes.set(xlabel=xlabel, title=_literal(key.replace("_", " ").capitalize()), xlim=(0, None))
         axes.grid(alpha=0.2)
         if key == "accuracy":
             axes.set_ylim(-0.03, 1.03)
-    if len(logs) > 1:
-        names = [name.replace("$", r"\$") for name in names]  # Matplotlib reads $ as a formula.
-        figure.legend(axes.lines, names, loc="outside upper center", ncols=4, frameon=False)
+    if len(lines) > 1:
+        labels = [_literal(line.label) for line in lines]
+        figure.legend(axes.lines, labels, loc="outside upper center", ncols=across, frameon=False)
     return figure
+
+
+def mean_and_interval(seeds: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean over the first axis, and its 95% interval by Student's t: NaN for one seed."""
+    values = np.asarray(seeds, float)
+    count, mean = len(values), values.mean(0)
+    deviation = values.std(0, ddof=1) if count > 1 else math.nan
+    radius = student_quantile(count - 1, 0.975) * deviation / math.sqrt(count)
+    return mean, mean - radius, mean + radius
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")  # Matplotlib reads $ as a formula.
 
 
 def noise_levels(run: paths.PathLike, examples: int = 512) -> Picture:

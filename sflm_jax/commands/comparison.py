@@ -1,0 +1,189 @@
+"""The results of a comparison, as tables and curves."""
+
+import csv
+import dataclasses
+import io
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from etils import epath
+
+from sflm_jax.commands import contents
+from sflm_jax.commands.trials import Trial, Values
+from sflm_jax.errors import UserError
+from sflm_jax.plots import results as plots
+from sflm_jax.plots.figure import Picture
+from sflm_jax.runtime import paths
+from sflm_jax.tasks import figures, intervals
+from sflm_jax.training.logs import read_metrics
+from sflm_jax.training.settings import Settings
+from sflm_jax.training.workdir import saved_settings
+
+_ENDS = ("", "_low", "_high")
+_AXES = {"steps": "Step", "tokens": "Training tokens", "flops": "Training FLOPs"}
+_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {char: f"{{{char}}}" for char in "[]*"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One variant, with an entry in `trials` and `metrics` for each seed."""
+
+    values: Values  # The grid's values that the variant uses.
+    trials: list[Trial]
+    metrics: list[Values | None]  # None for a run that failed.
+
+    @property
+    def runs(self) -> list[epath.Path]:
+        return [trial.folder for trial in self.trials]
+
+    @property
+    def failed(self) -> bool:
+        return None in self.metrics
+
+    def estimate(self, name: str) -> tuple[float, ...]:
+        """A metric's mean and 95% interval: Student's over seeds, or one seed's own.
+
+        All are NaN if any seed lacks the metric, since the mean of the rest would be biased.
+        """
+        seeds = [[(x or {}).get(name + end, math.nan) for end in _ENDS] for x in self.metrics]
+        if len(seeds) == 1:
+            return tuple(seeds[0])
+        return tuple(map(float, plots.mean_and_interval([seed[0] for seed in seeds])))
+
+    def cost(self) -> dict[str, int | None]:
+        """What one run spent on training, in each unit of `Comparison.curves`."""
+        variant = self.trials[0].scoring
+        train, flops = variant.settings.train, variant.step_flops
+        tokens = train.steps * train.batch_size * variant.spec.codec.length
+        return {"steps": train.steps, "tokens": tokens, "flops": flops and flops * train.steps}
+
+    def logs(self) -> list[list[Values]]:
+        """Each seed's log, ending with this variant's metrics.
+
+        A run that several variants share was evaluated during training with the settings of only
+        one of them. The others get just its training loss.
+        """
+        logs = []
+        for trial, metrics in zip(self.trials, self.metrics, strict=True):
+            lines, variant = read_metrics(trial.folder), trial.scoring
+            logged = Settings(saved_settings(trial.folder) or {}).values
+            changed = dict(variant.settings.values.items() - logged.items()).keys()
+            if any(map(contents.is_for_scoring, changed - variant.idle.keys())):
+                lines = [{"step": line["step"], "loss": line["loss"]} for line in lines]
+            logs.append([*lines[:-1], lines[-1] | (metrics or {})])
+        return logs
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    rows: list[Row]
+
+    @property
+    def keys(self) -> list[str]:
+        """The settings that were varied."""
+        return list(dict.fromkeys(key for row in self.rows for key in row.values))
+
+    @property
+    def columns(self) -> list[str]:
+        """The metrics that an evaluation prints."""
+        found = {name: x for row in self.rows for m in row.metrics for name, x in (m or {}).items()}
+        return sorted(_printed(found), key=lambda name: name != "bits_per_byte")
+
+    def markdown(self) -> str:
+        head, *body = self._cells(lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
+        lines = (f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *body])
+        return "\n".join([*lines, "", self._caption(), ""])
+
+    def latex(self) -> str:
+        """A `tabular` that needs no package."""
+        cells = self._cells(lambda text: text.translate(str.maketrans(_LATEX)).replace("--", "-{}-"))
+        head, *body = (" & ".join(line) + r" \\" for line in cells)
+        alignment = "l" * len(self.keys) + "r" * (len(cells[0]) - len(self.keys))
+        lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", head, r"\hline", *body, r"\hline"]
+        note = self._caption().replace("%", r"\%")
+        lines.append(rf"\multicolumn{{{len(alignment)}}}{{l}}{{\footnotesize {note}}} \\")
+        return "\n".join([*lines, r"\end{tabular}", ""])
+
+    def csv(self) -> str:
+        """Unrounded numbers, with a column for each end of an interval."""
+        writer, keys, columns = csv.writer(text := io.StringIO()), self.keys, self.columns
+        head = [*keys, *_AXES, "seeds", "interval", *(c + end for c in columns for end in _ENDS)]
+        writer.writerow(map(_no_formula, [*head, "runs"]))
+        for row in self.rows:
+            values = [_no_formula(str(row.values.get(key, ""))) for key in keys]
+            kind = "failed" if row.failed else "seeds" if len(row.trials) > 1 else "evaluation"
+            numbers = ["" if math.isnan(x) else x for c in columns for x in row.estimate(c)]
+            runs = " ".join(run.name for run in row.runs)
+            writer.writerow([*values, *row.cost().values(), len(row.trials), kind, *numbers, runs])
+        return text.getvalue()
+
+    def curves(self, against: str = "steps", keys: Sequence[str] | None = None) -> Picture:
+        """A panel for each metric, against "steps", "tokens" or "flops", with bands over seeds."""
+        if against not in self._axes():
+            raise UserError(f"Cannot plot against {against!r}. Choose from {self._axes()}.")
+        lines = []
+        for row in (row for row in self.rows if not row.failed):
+            cost: Any = row.cost()
+            label = ", ".join(f"{key}={value}" for key, value in row.values.items())
+            lines.append(plots.Line(label or "config", row.logs(), cost[against] / cost["steps"]))
+        return plots.bands(lines, keys or [*self.columns, "loss"], _AXES[against])
+
+    def save(self, folder: epath.Path) -> None:
+        for suffix, text in {"md": self.markdown(), "csv": self.csv(), "tex": self.latex()}.items():
+            paths.write_atomically(folder / f"table.{suffix}", text)
+        for axis in _AXES:
+            path = folder / f"curves-{axis}.png"
+            if axis in self._axes() and not all(row.failed for row in self.rows):
+                paths.write_atomically(path, self.curves(axis).png())
+            else:  # It would be of an earlier comparison.
+                path.unlink(missing_ok=True)
+
+    def _repr_markdown_(self) -> str:
+        return self.markdown()
+
+    def _axes(self) -> list[str]:
+        return [axis for axis in _AXES if all(row.cost()[axis] for row in self.rows)]
+
+    def _caption(self) -> str:
+        if (seeds := len(self.rows[0].trials)) > 1:
+            return f"Means of {seeds} seeds, with 95% intervals over the seeds (Student's t)."
+        return "One seed. The 95% intervals are the evaluation's own, and leave out seed variation."
+
+    def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
+        keys, columns = self.keys, self.columns
+        table = [[*keys, "steps", "FLOPs", *(name.replace("_", " ") for name in columns)]]
+        for row in self.rows:
+            cost = row.cost()
+            cells = [str(row.values.get(key, "-")) for key in keys]
+            cells += [f"{cost['steps']:,}", f"{cost['flops']:.2e}" if cost["flops"] else "unknown"]
+            table.append(cells + ["failed" if row.failed else _figure(row, c) for c in columns])
+        return [[escape(_one_line(cell)) for cell in cells] for cells in table]
+
+
+def _printed(metrics: Values) -> list[str]:
+    hidden = {*figures._NOT_PRINTED, *(name + end for name in metrics for end in _ENDS[1:])}
+    names = (name for name in figures._DECIMALS | metrics if name not in hidden)
+    return [name for name in names if isinstance(metrics.get(name), float)]
+
+
+def _figure(row: Row, name: str) -> str:
+    if not any(name in (metrics or {}) for metrics in row.metrics):
+        return "-"
+    estimate, decimals = dict(zip(_ENDS, row.estimate(name), strict=True)), figures._DECIMALS
+    percent = name in figures._PERCENTAGES
+    return intervals.describe(estimate, "", decimals.get(name, 4), percent=percent)
+
+
+def _one_line(text: str) -> str:
+    """Spells out newlines and other control characters, which would break a table's row."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _no_formula(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running the text as a formula."""
+    is_number = re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", text)
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r\n]", text) and not is_number else text
