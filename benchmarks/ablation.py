@@ -18,7 +18,7 @@ from etils import epath
 
 from benchmarks.ablation_rows import STUDIES, Row, Study
 from sflm_jax import UserError, sweep
-from sflm_jax.commands import config
+from sflm_jax.commands.trials import Experiment, Trial, refuse_unused_by_all
 from sflm_jax.inputs.shards import digest
 from sflm_jax.inputs.sources import read_records
 from sflm_jax.inputs.tokenizer import load_tokenizer
@@ -27,7 +27,6 @@ from sflm_jax.plots.figure import Picture
 from sflm_jax.runtime import paths
 from sflm_jax.tasks.text.perplexity import unigram_entropy
 from sflm_jax.training.logs import read_metrics
-from sflm_jax.training.plan import step_flops
 
 # A run ends with an evaluation, which each row replaces with its own.
 _BRIEF_EVALUATION = {"eval.examples": 1, "eval.validation": False, "sample.steps": 1}
@@ -46,29 +45,24 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def measure(study: Study, row: Row, seed: int, folder: epath.Path, flags: dict) -> Outcome:
-    values, changes = config.read_config(study.config).all, study.runs[row.run]
-    settings, paper = (
-        config.resolve(values, study.base | own | flags) for own in (changes, study.runs["paper"])
-    )
-    network, paper_network = (s.spec(s.task.codec()).network for s in (settings, paper))
-    cost = step_flops(settings, network)
-    budget = row.compute * paper.train.steps * step_flops(paper, paper_network)
-    steps = max(round(budget / cost), 1)
-    training = study.base | changes | flags | _BRIEF_EVALUATION
-    training |= {"seed": seed, "train.steps": steps}
-    sampling = study.evaluation | row.sampler | {"sample.steps": row.passes} | flags
-    sampling |= {"train.steps": steps}
-    run = folder / f"{row.run}-{steps}steps-seed{seed}"
-    kept = run / "results" / f"{digest(row.sampler)[:8]}-{row.passes}.json"
-    metrics = sweep.run_row(study.config, run, training, sampling, kept)
+def trial(experiment: Experiment, study: Study, row: Row, seed: int, flags: dict) -> Trial:
+    own, paper = (study.base | study.runs[name] | flags for name in (row.run, "paper"))
+    steps = experiment.variant(own).steps_for_cost_of(experiment.variant(paper), row.compute)
+    training = own | _BRIEF_EVALUATION | {"seed": seed, "train.steps": steps}
+    scoring = training | study.evaluation | row.sampler | {"sample.steps": row.passes} | flags
+    scoring |= {"seed": seed, "train.steps": steps}
+    run = experiment.folder / f"{row.run}-{steps}steps-seed{seed}"
+    result_file = run / "results" / f"{digest(row.sampler)[:8]}-{row.passes}.json"
+    return Trial(run, experiment.variant(training), experiment.variant(scoring), result_file)
 
-    tokens = steps * settings.train.batch_size * network.length
-    speed = statistics.median(line["tokens_per_second"] for line in read_metrics(run))
-    spent = metrics.get("passes", row.passes), steps * cost, tokens / speed
+
+def outcome(experiment: Experiment, trial: Trial, metrics: dict) -> Outcome:
+    settings, cost = trial.scoring.settings, trial.scoring.cost()
+    speed = statistics.median(line["tokens_per_second"] for line in read_metrics(trial.folder))
+    spent = metrics.get("passes", settings.sample.steps), cost["flops"], cost["tokens"] / speed
     if "accuracy" in metrics:
         return Outcome(*sweep.percent_solved(metrics), None, *spent)
-    held_out = settings.task.prepare().validation
+    held_out = experiment.prepare(settings).validation
     target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
     *perplexity, entropy = sweep.at_entropy(metrics, target) or [np.nan] * 4
     return Outcome(*perplexity, None if entropy == target else entropy, *spent)
@@ -167,13 +161,18 @@ def main(argv: list[str] | None = None) -> int:
             study = study._replace(base=study.base | source)
         if not (rows := [row for row in study.rows if args.only in row.name]):
             raise UserError(f"No row's name holds {args.only!r}.")
-        each = [study.base | study.runs[row.run] | study.evaluation | row.sampler for row in rows]
-        sweep.check_overrides(study.config, each, flags)
-        flags = (_VALIDATION if args.validation else {}) | flags
+        named, flags = list(flags), (_VALIDATION if args.validation else {}) | flags
         first = 1 if args.validation else study.first_seed
-        results = [
-            (row, [measure(study, row, first + n, folder, flags) for n in range(row.seeds)])
+        experiment = Experiment(study.config, folder)
+        trials = [
+            trial(experiment, study, row, first + n, flags)
             for row in rows
+            for n in range(row.seeds)
+        ]
+        refuse_unused_by_all(named, [x.scoring.unused for x in trials])
+        found = zip(trials, experiment.run(trials), strict=True)
+        results = [
+            (row, [outcome(experiment, *next(found)) for _ in range(row.seeds)]) for row in rows
         ]
         print(f"\n{study.score}\n\n{table(results)}")
         if not args.only:

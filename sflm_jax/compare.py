@@ -67,7 +67,9 @@ def _read_grid(lists: Sequence[Sequence[str]]) -> Grid:
     grid = {}
     for key, *values in lists:
         if "=" in key or not values:
-            raise UserError("Give a key and its values with spaces, as in --vary recipe paper best.")
+            raise UserError(
+                "Give a key and its values with spaces, as in --vary recipe paper best."
+            )
         if key in grid:
             raise UserError(f"{key} is varied twice. Give all its values after one --vary.")
         grid[key] = [parsing.Flag(value) for value in values]

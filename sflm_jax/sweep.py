@@ -5,106 +5,56 @@ row that uses it.
 """
 
 import argparse
-import json
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from etils import epath
 
-import sflm_jax
-from sflm_jax.commands import config, jobs, unused
+from sflm_jax.commands.trials import Experiment, Trial, Values, refuse_unused_by_all
 from sflm_jax.errors import UserError
-from sflm_jax.inputs.shards import digest
-from sflm_jax.inputs.sources import find_sources
 from sflm_jax.main import read_overrides, reporting_errors
-from sflm_jax.options.parts import Unused, refuse_unused
 from sflm_jax.runtime import paths
 from sflm_jax.tasks.intervals import describe
 from sflm_jax.tasks.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Table
-from sflm_jax.training.logs import read_metrics
-from sflm_jax.training.settings import Settings
 
-Values = dict[str, Any]
 _ENDS = ("", "_low", "_high")  # The suffixes of a metric and of its interval's ends.
 
 
 def sweep(table: Table, workdir: epath.Path, overrides: Values) -> Iterator[str]:
+    experiment = Experiment(table.config, workdir)
+    results = experiment.run(_trials(experiment, table, overrides))
     yield f"{'row':24}{'published':>10}   ours (95% interval)"
-    for name, row in table.rows.items():
-        training, sampling = row.training | overrides, (row.sampling or {}) | overrides
-        result = workdir / "results" / f"{name}.json"
-        metrics = run_row(table.config, workdir / row.run, training, sampling, result)
+    for (name, row), metrics in zip(table.rows.items(), results, strict=True):
         yield f"{name:24}{row.published:>10}   {figure(metrics)}"
 
 
 def commands(table: Table, workdir: str, overrides: Values) -> Iterator[str]:
     """What the sweep does, as commands for `sflm_jax.main`."""
-    for name, row in table.rows.items():
+    trials = _trials(Experiment(table.config, paths.resolve(workdir)), table, overrides)
+    for (name, row), trial in zip(table.rows.items(), trials, strict=True):
         yield f"# {name}: published {row.published}"
         main = ["python", "-m", "sflm_jax.main", f"--workdir={workdir}/{row.run}"]
-        modes = {f"--config={table.config}": row.training, "--mode=eval": row.sampling or {}}
-        for mode, own in modes.items():
-            values = _in_effect(table.config, own | overrides, row.training)
+        used, named = trial.scoring.overrides, (row.sampling or {}) | overrides
+        scoring = {key: x for key, x in named.items() if key in used}
+        modes = {f"--config={table.config}": trial.training.overrides, "--mode=eval": scoring}
+        for mode, values in modes.items():
             yield shlex.join([*main, mode, *(f"--config.{k}={x}" for k, x in values.items())])
 
 
-def check_overrides(name: str, rows: Sequence[Values], overrides: Values) -> None:
-    """Refuses an override that no row of the config `name` uses."""
-    reasons = [_unused(name, row | overrides) for row in rows]
-    refuse_unused(set(overrides).intersection(*reasons), reasons[0])
-
-
-def _unused(name: str, values: Values) -> Unused:
-    return unused.by_parts(config.merge(config.read_config(name).all, values), ())
-
-
-def _in_effect(name: str, values: Values, earlier: Values | None = None) -> Values:
-    """The values without those that the row does not use, which a command would refuse."""
-    no_effect = _unused(name, (earlier or {}) | values)
-    return {key: value for key, value in values.items() if key not in no_effect}
-
-
-def run_row(
-    name: str, run: epath.Path, training: Values, sampling: Values, kept: epath.Path
-) -> Values:
-    """Trains and evaluates a config, unless `kept` holds the metrics of these very inputs."""
-    training, sampling = _in_effect(name, training), _in_effect(name, training | sampling)
-    settings = config.resolve(config.read_config(name).all, sampling)
-    named = filter(None, [settings.task.files, settings.task.problem_file])
-    files = [source.identity for path in named for source in find_sources(path, [run.parent])]
-
-    def inputs(saved_settings: Values) -> str:
-        # The log stands for the weights, whose checkpoints may have been cleared away.
-        return digest([saved_settings, files, read_metrics(run)])
-
-    result = json.loads(kept.read_bytes()) if kept.exists() else {}
-    if "settings" in result and result.get("inputs") == inputs(result["settings"]):
-        # Compared by meaning, since releases differ in which keys they save.
-        changed = dict(settings.values.items() - Settings(result["settings"]).values.items())
-        if changed.keys() <= _unused(name, sampling).keys():
-            return result["metrics"]
-
-    from sflm_jax.commands import evaluate, train  # These import Orbax, which takes seconds.
-    from sflm_jax.storage import checkpoints
-
-    if result and run.exists() and not checkpoints.newest(run):
-        raise UserError(
-            f"{kept} may be of other settings or files, and {run} has no checkpoint to "
-            "evaluate. To train it again, move that folder away or use another --workdir."
+def _trials(experiment: Experiment, table: Table, overrides: Values) -> list[Trial]:
+    trials = [
+        Trial(
+            folder=experiment.folder / row.run,
+            training=experiment.variant(row.training | overrides),
+            scoring=experiment.variant(row.training | (row.sampling or {}) | overrides),
+            result_file=experiment.folder / "results" / f"{name}.json",
         )
-    fitted = train.fit(jobs.Job(config=name, workdir=run, overrides=training))
-    if fitted.had_steps_left:
-        train.conclude(fitted)
-    del fitted  # Evaluation needs the device's memory.
-    # The config supplies `sample` and `eval`, since another command may have changed the run's.
-    scoring = {key: x for key, x in sampling.items() if key not in evaluate.UNREAD}
-    metrics, values = sflm_jax.evaluate(run, scoring, config=name), settings.to_dict()
-    result = {"metrics": metrics, "settings": values, "inputs": inputs(values)}
-    paths.write_atomically(kept, json.dumps(result, indent=1))
-    return metrics
+        for name, row in table.rows.items()
+    ]
+    refuse_unused_by_all(list(overrides), [trial.scoring.unused for trial in trials])
+    return trials
 
 
 def figure(metrics: Values) -> str:
@@ -152,8 +102,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UserError(f"There is no row {min(unknown)}. Choose from {', '.join(table.rows)}.")
         table = table._replace(rows={name: table.rows[name] for name in args.row or table.rows})
         workdir = args.workdir or f"runs/{args.table}-table"
-        rows = [row.training | (row.sampling or {}) for row in table.rows.values()]
-        check_overrides(table.config, rows, overrides)
         if args.list:
             print(*commands(table, workdir, overrides), sep="\n")
         else:

@@ -83,7 +83,7 @@ def test_the_ablation_gives_a_costlier_step_fewer_steps_and_keeps_its_results(
     # A forward pass is 4,368 products a token; carrying adds 512, a fourth pass and a mean of 144.
     (run,) = (tmp_path / "sudoku").iterdir()
     assert logged(run)[-1]["step"] == round(40 * 3 * 4368 / (4 * 4880 + 144))
-    monkeypatch.delattr("sflm_jax.commands.evaluate.evaluate")
+    monkeypatch.delattr("sflm_jax.commands.train.fit")
     assert ablation.main(command) == 0
     assert capsys.readouterr().out.splitlines()[-1] == row
 

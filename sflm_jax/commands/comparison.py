@@ -16,9 +16,8 @@ from sflm_jax.errors import UserError
 from sflm_jax.plots import results as plots
 from sflm_jax.plots.figure import Picture
 from sflm_jax.runtime import paths
-from sflm_jax.tasks import figures, intervals
+from sflm_jax.tasks import figures
 from sflm_jax.training.logs import read_metrics
-from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
 
 _ENDS = ("", "_low", "_high")
@@ -56,10 +55,7 @@ class Row:
 
     def cost(self) -> dict[str, int | None]:
         """What one run spent on training, in each unit of `Comparison.curves`."""
-        variant = self.trials[0].scoring
-        train, flops = variant.settings.train, variant.step_flops
-        tokens = train.steps * train.batch_size * variant.spec.codec.length
-        return {"steps": train.steps, "tokens": tokens, "flops": flops and flops * train.steps}
+        return self.trials[0].scoring.cost()
 
     def logs(self) -> list[list[Values]]:
         """Each seed's log, ending with this variant's metrics.
@@ -69,10 +65,9 @@ class Row:
         """
         logs = []
         for trial, metrics in zip(self.trials, self.metrics, strict=True):
-            lines, variant = read_metrics(trial.folder), trial.scoring
-            logged = Settings(saved_settings(trial.folder) or {}).values
-            changed = dict(variant.settings.values.items() - logged.items()).keys()
-            if any(map(contents.is_for_scoring, changed - variant.idle.keys())):
+            lines = read_metrics(trial.folder)
+            changed = trial.scoring.changes_from(saved_settings(trial.folder) or {})
+            if any(map(contents.is_for_scoring, changed)):
                 lines = [{"step": line["step"], "loss": line["loss"]} for line in lines]
             logs.append([*lines[:-1], lines[-1] | (metrics or {})])
         return logs
@@ -90,8 +85,9 @@ class Comparison:
     @property
     def columns(self) -> list[str]:
         """The metrics that an evaluation prints."""
-        found = {name: x for row in self.rows for m in row.metrics for name, x in (m or {}).items()}
-        return sorted(_printed(found), key=lambda name: name != "bits_per_byte")
+        seeds = [metrics for row in self.rows for metrics in row.metrics if metrics]
+        found = {name: x for seed in seeds for name, x in seed.items() if isinstance(x, float)}
+        return list(_printed(found))
 
     def markdown(self) -> str:
         head, *body = self._cells(lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
@@ -100,7 +96,9 @@ class Comparison:
 
     def latex(self) -> str:
         """A `tabular` that needs no package."""
-        cells = self._cells(lambda text: text.translate(str.maketrans(_LATEX)).replace("--", "-{}-"))
+        cells = self._cells(
+            lambda text: text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
+        )
         head, *body = (" & ".join(line) + r" \\" for line in cells)
         alignment = "l" * len(self.keys) + "r" * (len(cells[0]) - len(self.keys))
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", head, r"\hline", *body, r"\hline"]
@@ -164,18 +162,21 @@ class Comparison:
         return [[escape(_one_line(cell)) for cell in cells] for cells in table]
 
 
-def _printed(metrics: Values) -> list[str]:
-    hidden = {*figures._NOT_PRINTED, *(name + end for name in metrics for end in _ENDS[1:])}
-    names = (name for name in figures._DECIMALS | metrics if name not in hidden)
-    return [name for name in names if isinstance(metrics.get(name), float)]
+def _printed(metrics: dict[str, float]) -> dict[str, str]:
+    """The figures that `summary` prints, by name and in its order."""
+    line, found = ", " + figures.summary(metrics), {}
+    for name in metrics:
+        words = re.escape(name.replace("_", " "))
+        if match := re.search(rf", {words} ((-?\d|nan|-?inf\b)[^,;\n]*)", line):
+            found[match.start()] = name, match[1]
+    return dict(found[place] for place in sorted(found))
 
 
 def _figure(row: Row, name: str) -> str:
     if not any(name in (metrics or {}) for metrics in row.metrics):
         return "-"
-    estimate, decimals = dict(zip(_ENDS, row.estimate(name), strict=True)), figures._DECIMALS
-    percent = name in figures._PERCENTAGES
-    return intervals.describe(estimate, "", decimals.get(name, 4), percent=percent)
+    estimate = zip(_ENDS, row.estimate(name), strict=True)
+    return _printed({name + end: float(x) for end, x in estimate})[name]
 
 
 def _one_line(text: str) -> str:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import pathlib
+import sys
 import sysconfig
 from collections.abc import Iterator
 from types import CodeType
@@ -79,6 +80,8 @@ def _user_code(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         yield xxhash.xxh3_128_hexdigest(np.asarray(value).tobytes())
     elif isinstance(value, list | tuple | dict):
         inner = list(value.items() if isinstance(value, dict) else value)
+    elif isinstance(value, set | frozenset):
+        inner = sorted(value, key=repr)
     elif isinstance(value, functools.partial):
         inner = [value.func, value.args, value.keywords]
     elif isinstance(value, property | functools.cached_property):
@@ -87,7 +90,7 @@ def _user_code(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         if _is_users(file := getattr(value, "__file__", None)):
             yield _of_path(str(file))
     elif inspect.isclass(value):
-        if value.__module__ != "builtins" and not _is_library_class(value):
+        if not _is_library_class(value):
             members = [x for x in vars(value).items() if x[0] == "__call__" or x[0][:2] != "__"]
             inner = [*members, getattr(value, "__post_init__", None), *value.__bases__]
     elif hasattr(value, "__wrapped__"):  # By `jax.jit`, Flax or `staticmethod`.
@@ -99,6 +102,8 @@ def _user_code(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         inner = [code, value.__defaults__, value.__kwdefaults__, *named, *cells]
     elif isinstance(value, CodeType):  # Unlike the source, it is at hand in any kind of session.
         inner = [value.co_code, value.co_names, value.co_consts]
+    elif not _is_library_class(type(value)):
+        inner = [type(value), getattr(value, "__dict__", None)]
     for item in inner:
         yield from _user_code(item, seen)
 
@@ -112,7 +117,9 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _is_library_class(cls: type) -> bool:
     file = getattr(inspect.getmodule(cls), "__file__", None)
-    return bool(file) and not _is_users(file)
+    if file is None:  # It is built in, or from a config file or a notebook.
+        return cls.__module__ in sys.builtin_module_names
+    return not _is_users(file)
 
 
 def _is_users(file: str | None) -> bool:

@@ -1,11 +1,10 @@
 """Trains and evaluates many runs, and keeps each result so that it is computed only once."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from etils import epath
 
@@ -66,6 +65,10 @@ class Variant:
         return idle | self.unused
 
     @functools.cached_property
+    def contents(self) -> str:
+        return contents.of_files_and_code(self.settings)
+
+    @functools.cached_property
     def spec(self) -> storage.ModelSpec:
         return self.settings.spec(self.settings.task.codec())
 
@@ -75,6 +78,17 @@ class Variant:
         network, method = self.spec.network, type(self.spec.method)
         known = network.is_standard and method.training_losses is Method.training_losses
         return step_flops(self.settings, network) if known else None
+
+    def cost(self) -> dict[str, int | None]:
+        """What a whole run spends on training."""
+        train, flops = self.settings.train, self.step_flops
+        tokens = train.steps * train.batch_size * self.spec.codec.length
+        return {"steps": train.steps, "tokens": tokens, "flops": flops and flops * train.steps}
+
+    def changes_from(self, saved: Values) -> set[str]:
+        """The keys that can change a metric and have another value in the saved settings."""
+        changed = dict(self.settings.values.items() - Settings(saved).values.items())
+        return changed.keys() - self.idle.keys()
 
     def steps_for_cost_of(self, other: "Variant", share: float = 1) -> int:
         """How many steps take this share of the FLOPs of the other's whole run."""
@@ -133,7 +147,13 @@ class Experiment:
             self._prepared[settings.task] = settings.task.prepare(settings.not_data(self.folder))
         return self._prepared[settings.task]
 
-    def run(self, trials: Sequence[Trial], *, keep_going: bool = False) -> list[Values | None]:
+    @overload
+    def run(self, trials: Sequence[Trial]) -> list[Values]: ...
+
+    @overload
+    def run(self, trials: Sequence[Trial], *, keep_going: Literal[True]) -> list[Values | None]: ...
+
+    def run(self, trials: Sequence[Trial], *, keep_going: bool = False) -> list[Any]:
         """The metrics of each trial. All are checked before the first one trains.
 
         With `keep_going`, a trial that fails, as by diverging, gives None and the rest still run.
@@ -187,28 +207,23 @@ class Experiment:
 
     def _saved_metrics(self, trial: Trial) -> Values | None:
         """The trial's metrics, if its result file is of these very settings, files and weights."""
-        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError, KeyError):
+        if not trial.result_file.exists():
+            return None
+        try:
             saved, variant = json.loads(trial.result_file.read_bytes()), trial.scoring
-            # Results of earlier releases have no "contents".
-            if self._inputs(trial, saved["settings"]).items() <= (
-                {"contents": contents.of_files_and_code(variant.settings)} | saved
-            ).items():
-                # Compared by meaning, since releases differ in which keys they save.
-                changed = variant.settings.values.items() - Settings(saved["settings"]).values.items()
-                if dict(changed).keys() <= variant.idle.keys():
-                    return saved["metrics"]
-        return None
+        except ValueError as error:
+            raise UserError(f"{trial.result_file} is damaged ({error}). Delete it.") from error
+        inputs = _inputs(saved.get("settings"), self._data_files(variant), trial.folder)
+        # Results of earlier releases have no "contents".
+        same_contents = saved.get("contents", variant.contents) == variant.contents
+        if saved.get("inputs") != inputs or not same_contents:
+            return None
+        # Compared by meaning, since releases differ in which keys they save.
+        return None if variant.changes_from(saved["settings"]) else saved["metrics"]
 
-    def _inputs(self, trial: Trial, saved_settings: Values) -> dict[str, str]:
-        """Hashes of what a result depends on. Saved results hold them, so the formulas must stay."""
-        task = trial.scoring.settings.task
-        named = filter(None, [task.files, task.problem_file])
-        files = [source.identity for path in named for source in find_sources(path, [self.folder])]
-        return {
-            # The log stands for the weights, whose checkpoints may have been cleared away.
-            "inputs": digest([saved_settings, files, read_metrics(trial.folder)]),
-            "contents": contents.of_files_and_code(trial.scoring.settings),
-        }
+    def _data_files(self, variant: Variant) -> list[str]:
+        named = filter(None, [variant.settings.task.files, variant.settings.task.problem_file])
+        return [source.identity for path in named for source in find_sources(path, [self.folder])]
 
     def _measure(self, trial: Trial) -> Values:
         def fit(variant: Variant) -> Run:
@@ -218,6 +233,8 @@ class Experiment:
             return run
 
         settings, log = trial.scoring.settings, read_metrics(trial.folder)
+        # Read first, so that a file that is edited during the run makes the result stale.
+        files, other_inputs = self._data_files(trial.scoring), trial.scoring.contents
         finished = log and log[-1]["step"] == settings.train.steps
         if not finished and trial.training.overrides != trial.scoring.overrides:
             fit(trial.training)
@@ -225,9 +242,16 @@ class Experiment:
             metrics = run.keep(run.evaluator(lm := run.model()), lm)
             say("\n".join(map(str, [*run.evaluator.scored, summary(metrics)])))
         values = settings.to_dict()
-        result = {"metrics": metrics, "settings": values, **self._inputs(trial, values)}
+        result = {"metrics": metrics, "settings": values, "contents": other_inputs}
+        result["inputs"] = _inputs(values, files, trial.folder)
         paths.write_atomically(trial.result_file, json.dumps(result, indent=1))
         return metrics
+
+
+def _inputs(settings: Values, files: list[str], folder: epath.Path) -> str:
+    """Saved results hold this hash, so its formula must never change."""
+    # The log stands for the weights, whose checkpoints may have been cleared away.
+    return digest([settings, files, read_metrics(folder)])
 
 
 def refuse_unused_by_all(keys: Sequence[str], reasons: Sequence[Unused]) -> None:

@@ -61,7 +61,9 @@ def bands(lines: Sequence[Line], keys: Sequence[str], xlabel: str = "Step") -> P
     for index, key in enumerate(logged):
         axes = figure.add_subplot(rows, columns, index + 1)
         for number, line in enumerate(lines):
-            seeds = [{x["step"]: x[key] for x in log if x.get(key) is not None} for log in line.logs]
+            seeds = [
+                {x["step"]: x[key] for x in log if x.get(key) is not None} for log in line.logs
+            ]
             steps = sorted(set(seeds[0]).intersection(*seeds))
             mean, low, high = mean_and_interval([[seed[step] for step in steps] for seed in seeds])
             x, color = line.scale * np.array(steps), f"C{number}"

@@ -18,6 +18,7 @@ from sflm_jax.evaluation.evaluator import EvalSettings, Evaluator
 from sflm_jax.inputs.shards import Shard
 from sflm_jax.samplers import SampleOptions, Sampler
 from sflm_jax.tasks.provenance import Provenance
+from sflm_jax.tasks.tables import Row, Table
 
 FORMAT_1 = ROOT / "tests" / "formats" / "1"
 CORPUS = prose(4000)
@@ -194,15 +195,20 @@ def test_a_finished_run_shows_the_figures_of_the_settings_given(here, capsys):
 @pytest.mark.slow
 def test_a_sweep_does_not_show_the_figure_of_a_corpus_that_was_replaced(here):
     training = TINY | {"data.path": "corpus.txt", "data.cache_dir": "cache"}
-    row = ("text", epath.Path(here / "run"), training, {}, epath.Path(here / "row.json"))
+    table = Table("text", {"row": Row("run", training, 0)})
+
+    def run_sweep():
+        list(sweep.sweep(table, epath.Path(here), {}))
+        return json.loads((here / "results" / "row.json").read_text())["metrics"]
+
     loss = logged(here / "run")[-1]["validation_loss"]
-    assert sweep.run_row(*row)["validation_loss"] == loss
+    assert run_sweep()["validation_loss"] == loss
     (here / "corpus.txt").write_text(prose(4000, 1))
     with pytest.raises(UserError, match="the files have changed"):
-        sweep.run_row(*row)
+        run_sweep()
     shutil.rmtree(here / "run" / "checkpoints")
     with pytest.raises(UserError, match="no checkpoint to evaluate"):
-        sweep.run_row(*row)
+        run_sweep()
 
 
 @pytest.mark.slow
