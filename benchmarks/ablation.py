@@ -32,6 +32,7 @@ from sflm_jax.training.logs import read_metrics
 _BRIEF_EVALUATION = {"eval.examples": 1, "eval.validation": False, "sample.steps": 1}
 _BRIEF_EVALUATION |= {"train.report": False}
 _VALIDATION = {"data.seed": 1_000_000, "sample.seed": 1_000_000}
+_ENDS = ("", "_low", "_high")  # The suffixes of a metric and of its interval's ends.
 _TEXT_TOKENS = 2046  # With the two special ones, 2,048.
 
 
@@ -50,7 +51,7 @@ def trial(experiment: Experiment, study: Study, row: Row, seed: int, flags: dict
     steps = experiment.variant(own).steps_for_cost_of(experiment.variant(paper), row.compute)
     training = own | _BRIEF_EVALUATION | {"seed": seed, "train.steps": steps}
     scoring = training | study.evaluation | row.sampler | {"sample.steps": row.passes} | flags
-    scoring |= {"seed": seed, "train.steps": steps}
+    scoring |= {"train.steps": steps}
     run = experiment.folder / f"{row.run}-{steps}steps-seed{seed}"
     result_file = run / "results" / f"{digest(row.sampler)[:8]}-{row.passes}.json"
     return Trial(run, experiment.variant(training), experiment.variant(scoring), result_file)
@@ -61,10 +62,12 @@ def outcome(experiment: Experiment, trial: Trial, metrics: dict) -> Outcome:
     speed = statistics.median(line["tokens_per_second"] for line in read_metrics(trial.folder))
     spent = metrics.get("passes", settings.sample.steps), cost["flops"], cost["tokens"] / speed
     if "accuracy" in metrics:
-        return Outcome(*sweep.percent_solved(metrics), None, *spent)
+        return Outcome(*(100 * metrics[f"accuracy{end}"] for end in _ENDS), None, *spent)
     held_out = experiment.prepare(settings).validation
     target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
-    *perplexity, entropy = sweep.at_entropy(metrics, target) or [np.nan] * 4
+    found = sweep.nearest_to_entropy(metrics, target) or {}
+    perplexity = (found.get(f"generative_perplexity{end}", np.nan) for end in _ENDS)
+    entropy = found.get("entropy", np.nan)
     return Outcome(*perplexity, None if entropy == target else entropy, *spent)
 
 
@@ -152,6 +155,8 @@ def main(argv: list[str] | None = None) -> int:
 
     def run() -> None:
         study, flags = STUDIES[args.study], read_overrides(extra)
+        if "seed" in flags:
+            raise UserError("Each row has its own seeds. For others, pass --validation.")
         folder = paths.resolve(args.workdir) / (args.study + "-validation" * args.validation)
         if args.study == "text":
             if args.corpus is None:

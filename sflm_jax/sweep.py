@@ -9,7 +9,6 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 from etils import epath
 
 from sflm_jax.commands.trials import Experiment, Trial, Values, refuse_unused_by_all
@@ -18,8 +17,7 @@ from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.runtime import paths
 from sflm_jax.tasks.intervals import describe
 from sflm_jax.tasks.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Table
-
-_ENDS = ("", "_low", "_high")  # The suffixes of a metric and of its interval's ends.
+from sflm_jax.tasks.text.perplexity import at_entropy
 
 
 def sweep(table: Table, workdir: epath.Path, overrides: Values) -> Iterator[str]:
@@ -63,27 +61,20 @@ def figure(metrics: Values) -> str:
         left_out = metrics.get("left_out")
         without = f", without {left_out:,} that it was trained on" if left_out else ""
         return describe(metrics, "accuracy", 1, percent=True).replace("%", "") + without
-    if (found := at_entropy(metrics, TARGET_ENTROPY)) is None:
+    if (found := nearest_to_entropy(metrics, TARGET_ENTROPY)) is None:
         return "not measured"
-    *figures, entropy = found
-    return f"{describe(dict(zip(_ENDS, figures, strict=True)), '', 1)} at entropy {entropy:.2f}"
+    return f"{describe(found, 'generative_perplexity', 1)} at entropy {found['entropy']:.2f}"
 
 
-def percent_solved(metrics: Values) -> list[float]:
-    """Accuracy and its interval."""
-    return [100 * metrics[f"accuracy{end}"] for end in _ENDS]
-
-
-def at_entropy(metrics: Values, target: float) -> tuple[float, ...] | None:
-    """Perplexity, its interval, and the entropy nearest to the target that the frontier has."""
+def nearest_to_entropy(metrics: Values, target: float) -> Values | None:
+    """The frontier's figures at its most steps, and at the entropy nearest to the target."""
     points = [p for p in metrics.get("frontier", [metrics]) if "generative_perplexity" in p]
     if not points:
         return None
-    points.sort(key=lambda point: point["entropy"])
+    most = max(point.get("steps", 0) for point in points)
+    points = [point for point in points if point.get("steps", 0) == most]
     entropies = [point["entropy"] for point in points]
-    entropy = np.clip(target, entropies[0], entropies[-1])
-    logs = (np.log([p.get(f"generative_perplexity{end}", np.nan) for p in points]) for end in _ENDS)
-    return *(float(np.exp(np.interp(entropy, entropies, log))) for log in logs), float(entropy)
+    return at_entropy(points, min(max(target, min(entropies)), max(entropies)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -164,10 +164,10 @@ class Comparison:
 
 def _printed(metrics: dict[str, float]) -> dict[str, str]:
     """The figures that `summary` prints, by name and in its order."""
-    line, found = ", " + figures.summary(metrics), {}
+    line, found = ", " + figures.summary(metrics).partition("\n")[0], {}
     for name in metrics:
         words = re.escape(name.replace("_", " "))
-        if match := re.search(rf", {words} ((-?\d|nan|-?inf\b)[^,;\n]*)", line):
+        if match := re.search(rf", {words} ((-?\d|nan|-?inf\b)[^,;]*)", line):
             found[match.start()] = name, match[1]
     return dict(found[place] for place in sorted(found))
 

@@ -17,6 +17,7 @@ import xxhash
 from sflm_jax.evaluation.metrics import METRICS
 from sflm_jax.inputs.listing import list_files
 from sflm_jax.inputs.shards import digest
+from sflm_jax.tasks.provenance import validation_file
 from sflm_jax.training.settings import REGISTRIES, Settings
 
 _LIBRARIES = (
@@ -27,13 +28,18 @@ _LIBRARIES = (
 
 def is_for_scoring(key: str) -> bool:
     """Whether the key can change after training. `eval.every` acts only during training."""
-    return key.startswith(("sample.", "eval.")) and key != "eval.every"
+    return key.startswith(("sample.", "eval.", "data.validation_path")) and key != "eval.every"
+
+
+def data_paths(settings: Settings) -> list[str]:
+    task = settings.task
+    return list(filter(None, [task.files, task.problem_file, validation_file(task)]))
 
 
 def of_files_and_code(settings: Settings, *, scoring: bool = True) -> str:
-    """Leaves out the training data and source models, which have checksums of their own."""
+    """Leaves out the data and the source models, which have checksums of their own."""
     values = {key: x for key, x in settings.values.items() if scoring or not is_for_scoring(key)}
-    skipped = [settings.task.files, settings.task.cache_dir, *settings.not_data(None)]
+    skipped = [*data_paths(settings), settings.task.cache_dir, *settings.not_data(None)]
     names = [x for value in values.values() for x in (value if type(value) is tuple else [value])]
     files = [_of_path(name) for name in names if isinstance(name, str) and name not in skipped]
     parts: list[Any] = [kind[values[kind.key]] for kind in REGISTRIES if values.get(kind.key)]

@@ -222,7 +222,7 @@ class Experiment:
         return None if variant.changes_from(saved["settings"]) else saved["metrics"]
 
     def _data_files(self, variant: Variant) -> list[str]:
-        named = filter(None, [variant.settings.task.files, variant.settings.task.problem_file])
+        named = contents.data_paths(variant.settings)
         return [source.identity for path in named for source in find_sources(path, [self.folder])]
 
     def _measure(self, trial: Trial) -> Values:
