@@ -45,7 +45,7 @@ def get_config():
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, forget_registered_parts):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus.txt").write_text(prose(2000))
     return tmp_path
