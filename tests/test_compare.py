@@ -67,13 +67,14 @@ def scripted(monkeypatch):
             raise UserError("The loss was not finite.")
         score = settings.seed / 10
         metrics = {"accuracy": score, "accuracy_low": score - 0.05, "accuracy_high": score + 0.01}
+        metrics |= {"tried": 4, "passes": 2.0}
         if not (job.folder / "run.json").exists():
             job.folder.mkdir(parents=True)
             (job.folder / "run.json").write_text(json.dumps({"settings": settings.to_dict()}))
             lines = [{"step": 1, "loss": 3.0, "accuracy": 0.0}]
             lines += [{"step": settings.train.steps, "loss": 2.0, **metrics}]
             (job.folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
-        return Finished(metrics | {"tried": 4, "passes": 2.0})
+        return Finished(metrics)
 
     monkeypatch.setattr(train, "fit", fit)
     monkeypatch.setattr(trials, "Run", lambda *_, **__: None)
@@ -188,6 +189,12 @@ def test_a_shared_runs_evaluations_are_drawn_only_for_the_variant_that_made_them
     accuracy, loss = result.curves().axes
     assert [line.get_xdata().tolist() for line in accuracy.lines] == [[1, 2], [2]]
     assert [line.get_xdata().tolist() for line in loss.lines] == [[1, 2], [1, 2]]
+
+
+def test_the_curves_drop_the_evaluations_of_a_file_that_was_edited(scripted):
+    (row,) = compare.compare("quickstart", {}, "out", SUDOKU).rows
+    rescored = dataclasses.replace(row, metrics=[{"accuracy": 0.7}])
+    assert Comparison([rescored]).curves().axes[0].lines[0].get_xydata().tolist() == [[2, 0.7]]
 
 
 def test_a_failed_run_does_not_stop_the_others(here, scripted, capsys):

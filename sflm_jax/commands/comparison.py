@@ -13,6 +13,7 @@ from etils import epath
 from sflm_jax.commands import contents
 from sflm_jax.commands.trials import Trial, Values
 from sflm_jax.errors import UserError
+from sflm_jax.inputs.shards import digest
 from sflm_jax.plots import results as plots
 from sflm_jax.plots.figure import Picture
 from sflm_jax.runtime import paths
@@ -60,14 +61,15 @@ class Row:
     def logs(self) -> list[list[Values]]:
         """Each seed's log, ending with this variant's metrics.
 
-        A run that several variants share was evaluated during training with the settings of only
-        one of them. The others get just its training loss.
+        The run may have been evaluated during training with another variant's settings, or on a
+        file that has changed since. Then only its training loss is kept.
         """
         logs = []
         for trial, metrics in zip(self.trials, self.metrics, strict=True):
             lines = read_metrics(trial.folder)
             changed = trial.scoring.changes_from(saved_settings(trial.folder) or {})
-            if any(map(contents.is_for_scoring, changed)):
+            last = lines[-1] | (metrics or {})
+            if any(map(contents.is_for_scoring, changed)) or digest(last) != digest(lines[-1]):
                 lines = [{"step": line["step"], "loss": line["loss"]} for line in lines]
             logs.append([*lines[:-1], lines[-1] | (metrics or {})])
         return logs

@@ -40,22 +40,27 @@ def of_files_and_code(settings: Settings, *, scoring: bool = True) -> str:
     """Leaves out the data and the source models, which have checksums of their own."""
     values = {key: x for key, x in settings.values.items() if scoring or not is_for_scoring(key)}
     skipped = [*data_paths(settings), settings.task.cache_dir, *settings.not_data(None)]
-    names = [x for value in values.values() for x in (value if type(value) is tuple else [value])]
-    files = [_of_path(name) for name in names if isinstance(name, str) and name not in skipped]
+    files = [
+        _of_path(name, key)
+        for key, value in values.items()
+        for name in (value if isinstance(value, tuple) else [value])
+        if isinstance(name, str) and name not in skipped
+    ]
     parts: list[Any] = [kind[values[kind.key]] for kind in REGISTRIES if values.get(kind.key)]
     if scoring:
         parts += [type(settings.sample.sampler), *map(METRICS.get, settings.eval.metrics)]
     return digest([list(filter(None, files)), list(_user_code(parts, {}))])
 
 
-def _of_path(name: str) -> Any:
+def _of_path(name: str, key: str = "") -> Any:
     """None unless the value names a local file or folder."""
     path = os.path.expanduser(name)
     if os.path.isfile(path):
         status = os.stat(path)
         return _of_file(os.path.abspath(path), status.st_size, status.st_ctime_ns)
     # A word such as "text" is a name, even if some folder is called that too.
-    if os.sep in name and name.strip(os.sep) and os.path.isdir(path):
+    may_be_folder = os.sep in name or key.endswith(("path", "dir", "folder", "judge"))
+    if may_be_folder and name.strip(os.sep) and os.path.isdir(path):
         return sorted(list_files(path, ())[1].values())
     return None
 

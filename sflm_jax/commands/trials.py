@@ -185,19 +185,23 @@ class Experiment:
             if checkpoint := checkpoints.newest(trial.folder):
                 metadata = checkpoints.read_metadata(checkpoint)
                 workdir.check_settings(trial.folder, metadata, settings, trial.scoring.unused)
+                prepared = workdir.resumed_data(trial.folder, metadata, settings)
             elif trial.result_file.exists() and trial.folder.exists():
                 raise UserError(
                     f"{trial.result_file} may be of other settings or files, and {trial.folder} "
                     "has no checkpoint to evaluate. To train it again, move that folder away or "
                     "use another --workdir."
                 )
+            else:
+                workdir.check_restart(trial.folder, settings, trial.scoring.unused)
+                prepared = self.prepare(settings)
             if (unseeded := digest(settings.values | {"seed": None})) in checked:
                 continue
             checked.add(unseeded)
             if settings.train.wandb_project:
                 tracker.check_installed()
-            prepared, teacher = self.prepare(settings), job.teacher(settings)
-            if source := settings.train.init_from:
+            teacher = None if checkpoint else job.teacher(settings)
+            if (source := settings.train.init_from) and not checkpoint:
                 finetune.as_source(self.read_model(source), settings, prepared.codec)
             spec = finetune.as_teacher(teacher, settings, prepared.codec).spec if teacher else None
             # A run with no steps left plans its devices and reads its evaluation's inputs, but
