@@ -1,0 +1,236 @@
+"""Runs lm-evaluation-harness on our models. It takes lm-eval's own flags:
+
+python -m sflm_jax.harness --model_args path=runs/text --tasks lambada_openai
+"""
+
+import collections
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from sflm_jax import vocab
+from sflm_jax.errors import UserError
+from sflm_jax.main import reporting_errors
+from sflm_jax.methods.base import Mask, Method, Tokens
+from sflm_jax.model import LanguageModel, load
+from sflm_jax.nets import Net
+from sflm_jax.options import parsing
+from sflm_jax.options.ranges import Positive
+from sflm_jax.runtime import devices, paths, sharding
+
+try:
+    from lm_eval.__main__ import cli_evaluate
+    from lm_eval.api.model import LM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "This needs lm-eval. In the checkout, run: pip install '.[harness]'"
+    ) from error
+
+Window = tuple[list[int], list[int]]  # The ids of a context, and of the tokens to predict after it.
+
+
+class HarnessModel(LM):
+    """A model for `lm_eval.simple_evaluate`. Other keywords go to `LanguageModel.generate`."""
+
+    def __init__(
+        self,
+        path: paths.PathLike | LanguageModel,
+        *,
+        draws: int = 32,
+        seed: int = 0,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if isinstance(path, LanguageModel):
+            self.lm = path
+        else:
+            ema = parsing.convert(bool, options.pop("ema", True), "ema")
+            self.lm = load(path, ema, precision=options.pop("precision", None))
+        self.codec: Any = self.lm.codec
+        if not hasattr(self.codec, "tokenizer"):
+            raise UserError(
+                f"lm-eval needs a model with a tokenizer, not one of {self.codec.task}."
+            )
+        checked = self.lm.options(seed=seed, batch_size=batch_size, **options)
+        self.seed, self.batch_size, self.options = checked.seed, checked.batch_size, options
+        self.draws = parsing.convert(Positive, draws, "draws")
+        self.is_exact = self.lm.method.likelihood == "exact"
+        # In training, the last position of running text is always EOS, so it can hold no text.
+        self._room = self.codec.length - (not self.codec.needs_prompt)
+
+    def get_model_info(self) -> dict[str, str]:
+        """lm-eval saves this with its results."""
+        note = "Log-likelihoods are exact."
+        if self.lm.method.likelihood is None:
+            note = "This method has no likelihood, so it runs only generation tasks."
+        elif not self.is_exact:
+            note = (
+                f"Log-likelihoods are lower bounds, estimated from {self.draws} draws. So "
+                "perplexities and bits a byte are upper bounds, and choices are ranked by their "
+                "bounds. lm-eval's `is_greedy` says whether the sampler at temperature 0 wrote "
+                "the continuation."
+            )
+        return {"model_description": repr(self.lm), "likelihood": note}
+
+    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+        separator = getattr(self.codec, "full_separator", "")  # Between a prompt and its answer.
+        owners, windows = [], []
+        for number, (context, continuation) in enumerate(request.args for request in requests):
+            prompt = context + separator
+            ids, given = self.codec.encode_scored(prompt + continuation, prompt)
+            for window in self._windows(ids, given):
+                owners.append(number)
+                windows.append(window)
+        scores = self._score([a + b for a, b in windows], [a for a, _ in windows])
+        is_ar = self.is_exact and self.lm.net.network.wiring.causal
+        matches = self._argmax_matches(windows) if is_ar else self._sample_matches(windows)
+        log_prob, misses = (
+            np.bincount(np.array(owners, int), x, len(requests)) for x in (scores, ~matches)
+        )
+        return [(float(x), not missed) for x, missed in zip(log_prob, misses, strict=True)]
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        if self.codec.needs_prompt:
+            raise UserError(f"A model of {self.codec.task} scores only answers, not whole texts.")
+        return self._score([request.args[0] for request in requests]).tolist()
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        groups = collections.defaultdict(list)
+        for number, request in enumerate(requests):
+            groups[repr(sorted(request.args[1].items()))].append(number)
+        answers: dict[int, str] = {}
+        seeds = ((self.seed + call) % 2**32 for call in itertools.count())
+        for numbers in groups.values():
+            contexts, keywords = zip(*(requests[n].args for n in numbers), strict=True)
+            answers |= zip(numbers, self._generate(contexts, keywords[0], seeds), strict=True)
+        return [answers[number] for number in range(len(requests))]
+
+    def _generate(
+        self, contexts: Sequence[str], keywords: dict[str, Any], seeds: Iterator[int]
+    ) -> list[str]:
+        """Samples again from the end of each answer, until all have stopped."""
+        options: dict[str, Any] = dict(normalize_gen_kwargs(keywords))
+        stops, most = options.pop("until"), options.pop("max_gen_toks")
+        if not options.pop("do_sample"):
+            options = {k: x for k, x in options.items() if k not in ("top_k", "top_p")}
+            options["temperature"] = 0.0
+        options |= self.options | {"batch_size": self.batch_size}
+        tokenizer, prompts = self.codec.tokenizer, list(map(self.codec.encode_prompt, contexts))
+        written: list[list[int]] = [[] for _ in contexts]
+        answers, unfinished = [""] * len(contexts), list(range(len(contexts) * (most > 0)))
+        while active := unfinished:
+            cuts = [self._fit(prompts[i] + written[i], most - len(written[i])) for i in active]
+            rows = self.lm.generate([cut for cut, _ in cuts], seed=next(seeds), **options).tokens
+            unfinished = []
+            for i, (context, count), row in zip(active, cuts, rows, strict=True):
+                drawn = row[len(context) :][:count].tolist()
+                new = list(itertools.takewhile(lambda x: x != tokenizer.boundary, drawn))
+                written[i] += new
+                text = tokenizer.spell(written[i])
+                answers[i] = postprocess_generated_text(text, stops, None)
+                if len(new) == count and answers[i] == text and len(written[i]) < most:
+                    unfinished.append(i)
+        return answers
+
+    def _fit(self, ids: list[int], wanted: int) -> tuple[list[int], int]:
+        """BOS and the end of a context, and how many of the `wanted` tokens fit after that.
+
+        A long context keeps at least half of the positions.
+        """
+        count = min(wanted, self._room - min(len(ids), self._room // 2))
+        return ids[:1] + ids[1 + max(len(ids) + count - self._room, 0) :], count
+
+    def _windows(self, ids: list[int], given: int) -> Iterator[Window]:
+        while given < len(ids):
+            before = ids[:1] + ids[max(given - self._room, 1) : given]
+            context, count = self._fit(before, len(ids) - given)
+            yield context, ids[given : given + count]
+            given += count
+
+    def _score(self, texts: list[Any], prompts: list[Any] | None = None) -> np.ndarray:
+        options: dict[str, Any] = {"seed": self.seed, "batch_size": self.batch_size}
+        return self.lm.score(texts, prompts, draws=self.draws, **options).log_prob
+
+    def _argmax_matches(self, windows: list[Window]) -> Bool[np.ndarray, " n"]:
+        """Whether each token to predict is the likeliest after the true tokens before it."""
+        lm, matches = self.lm, np.zeros(len(windows), bool)
+        # Lengths are rounded up, so that few shapes are compiled.
+        sizes = [max(1 << len(a + b).bit_length(), 16) for a, b in windows]
+        lengths = np.minimum(sizes, self.codec.length)
+        for length in np.unique(lengths).tolist():
+            chosen = np.flatnonzero(lengths == length)
+            for index, real in lm.batches(len(chosen), length, self.batch_size):
+                tokens = np.zeros((len(index), length), np.int32)
+                mask = np.zeros(tokens.shape, bool)
+                for row, (context, rest) in enumerate(windows[i] for i in chosen[index]):
+                    tokens[row, : len(context + rest)] = context + rest
+                    mask[row, len(context) : len(context + rest)] = True
+                with lm.computing():
+                    batch = sharding.put_batch((tokens, mask), lm.mesh)
+                    found = _all_likeliest(lm.method, lm.net, *batch)
+                matches[chosen[index[real]]] = sharding.fetch(found)[real]
+        return matches
+
+    def _sample_matches(self, windows: list[Window]) -> Bool[np.ndarray, " n"]:
+        """Whether the sampler at temperature 0 starts with the tokens to predict."""
+        contexts = list(
+            dict.fromkeys(tuple(context) for context, _ in windows)
+        )  # Choices share one.
+        options = {k: x for k, x in self.options.items() if k not in ("top_k", "top_p")}
+        options |= {"temperature": 0.0, "seed": self.seed, "batch_size": self.batch_size}
+        rows = dict(zip(contexts, self.lm.generate(contexts, **options).tokens, strict=True))
+        return np.array(
+            [rows[tuple(a)][len(a) :][: len(b)].tolist() == b for a, b in windows], bool
+        )
+
+
+@devices.jit(static_argnames="method")
+def _all_likeliest(method: Method, net: Net, tokens: Tokens, mask: Mask) -> Bool[Array, " b"]:
+    predicts = method.scored(mask)  # Each position predicts the next.
+    hidden = method.denoise(net, tokens, jnp.ones(len(tokens)))
+    likeliest = vocab.map_logits(vocab.argmax, net.head, hidden, predicts)
+    return ((likeliest == jnp.roll(tokens, -1, 1)) | ~predicts).all(1)
+
+
+def _run(arguments: Sequence[str]) -> None:
+    for flag in (word.partition("=")[0] for word in arguments):
+        if flag in ("--model", "-M", "--device", "--batch_size", "-b", "--max_batch_size"):
+            raise UserError(
+                f"{flag} would have no effect. Name the model with --model_args path=MODEL, and "
+                "add ,batch_size=N there if you need it. JAX chooses the devices."
+            )
+    opened = []
+
+    @register_model("sflm_jax")
+    class FromFlags(HarnessModel):
+        @classmethod
+        def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> LM:
+            """Ignores lm-eval's default device and batch size, which are meant for PyTorch."""
+            if "path" not in arg_dict:
+                raise UserError("Name the model with --model_args path=MODEL.")
+            opened.append(cls(**arg_dict))
+            return opened[-1]
+
+    # lm-eval would fork to bootstrap its errors, which can deadlock once JAX has started threads.
+    os.environ["DISABLE_MULTIPROC"] = "1"
+    sys.argv[1:] = ["run", "--model=sflm_jax", *arguments]  # lm-eval reads its flags from there.
+    cli_evaluate()
+    for model in opened:
+        print(*model.get_model_info().values(), sep="\n")
+
+
+def main() -> int:
+    return reporting_errors(lambda: _run(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
