@@ -17,7 +17,7 @@ import numpy as np
 from etils import epath
 
 from benchmarks.ablation_rows import STUDIES, Row, Study
-from sflm_jax import UserError, sweep
+from sflm_jax import UserError
 from sflm_jax.commands.trials import Experiment, Trial, refuse_unused_by_all
 from sflm_jax.inputs.shards import digest
 from sflm_jax.inputs.sources import read_records
@@ -25,7 +25,7 @@ from sflm_jax.inputs.tokenizer import load_tokenizer
 from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.plots.figure import Picture
 from sflm_jax.runtime import paths
-from sflm_jax.tasks.text.perplexity import unigram_entropy
+from sflm_jax.tasks.text.perplexity import nearest_to_entropy, unigram_entropy
 from sflm_jax.training.logs import read_metrics
 
 # A run ends with an evaluation, which each row replaces with its own.
@@ -65,7 +65,7 @@ def outcome(experiment: Experiment, trial: Trial, metrics: dict) -> Outcome:
         return Outcome(*(100 * metrics[f"accuracy{end}"] for end in _ENDS), None, *spent)
     held_out = experiment.prepare(settings).validation
     target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
-    found = sweep.nearest_to_entropy(metrics, target) or {}
+    found = nearest_to_entropy(metrics, target) or {}
     perplexity = (found.get(f"generative_perplexity{end}", np.nan) for end in _ENDS)
     entropy = found.get("entropy", np.nan)
     return Outcome(*perplexity, None if entropy == target else entropy, *spent)

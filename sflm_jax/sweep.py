@@ -15,9 +15,7 @@ from sflm_jax.commands.trials import Experiment, Trial, Values, refuse_unused_by
 from sflm_jax.errors import UserError
 from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.runtime import paths
-from sflm_jax.tasks.intervals import describe
-from sflm_jax.tasks.tables import AS_PUBLISHED, TABLES, TARGET_ENTROPY, Table
-from sflm_jax.tasks.text.perplexity import at_entropy
+from sflm_jax.tasks.tables import AS_PUBLISHED, TABLES, Table, figure
 
 
 def sweep(table: Table, workdir: epath.Path, overrides: Values) -> Iterator[str]:
@@ -53,28 +51,6 @@ def _trials(experiment: Experiment, table: Table, overrides: Values) -> list[Tri
     ]
     refuse_unused_by_all(list(overrides), [trial.scoring.unused for trial in trials])
     return trials
-
-
-def figure(metrics: Values) -> str:
-    """Accuracy; or the frontier's perplexity at the target entropy, else at its nearest end."""
-    if "accuracy" in metrics:
-        left_out = metrics.get("left_out")
-        without = f", without {left_out:,} that it was trained on" if left_out else ""
-        return describe(metrics, "accuracy", 1, percent=True).replace("%", "") + without
-    if (found := nearest_to_entropy(metrics, TARGET_ENTROPY)) is None:
-        return "not measured"
-    return f"{describe(found, 'generative_perplexity', 1)} at entropy {found['entropy']:.2f}"
-
-
-def nearest_to_entropy(metrics: Values, target: float) -> Values | None:
-    """The frontier's figures at its most steps, and at the entropy nearest to the target."""
-    points = [p for p in metrics.get("frontier", [metrics]) if "generative_perplexity" in p]
-    if not points:
-        return None
-    most = max(point.get("steps", 0) for point in points)
-    points = [point for point in points if point.get("steps", 0) == most]
-    entropies = [point["entropy"] for point in points]
-    return at_entropy(points, min(max(target, min(entropies)), max(entropies)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -23,6 +23,7 @@ TEXT = MODEL | {"data.path": "corpus.txt", "data.length": 16}
 
 OWN_PART = """
 import sflm_jax
+from sflm_jax.commands import config, contents
 from sflm_jax import schedules
 
 OFFSET = 0
@@ -254,3 +255,13 @@ def test_a_stopped_comparison_resumes_and_scores_an_edited_file_again(here, monk
     capsys.readouterr()
     assert scores() == [a, a] and capsys.readouterr().out.count("Resuming") == 1
     assert logged(run) == log
+
+
+def test_a_judge_is_hashed_even_if_its_folder_is_named_by_one_word(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    settings, hashes = config.resolve({"eval.judge": "mine"}), set()
+    for weights in ("a", "bc"):
+        (tmp_path / "mine" / "model.safetensors").write_text(weights)
+        hashes.add(contents.of_files_and_code(settings))
+    assert len(hashes) == 2

@@ -20,6 +20,7 @@ from sflm_jax.inputs.shards import digest
 from sflm_jax.tasks.provenance import validation_file
 from sflm_jax.training.settings import REGISTRIES, Settings
 
+_PATH_KEYS = ("path", "dir", "folder")
 _LIBRARIES = (
     f"{pathlib.Path(__file__).parents[1]}{os.sep}",
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -41,7 +42,7 @@ def of_files_and_code(settings: Settings, *, scoring: bool = True) -> str:
     values = {key: x for key, x in settings.values.items() if scoring or not is_for_scoring(key)}
     skipped = [*data_paths(settings), settings.task.cache_dir, *settings.not_data(None)]
     files = [
-        _of_path(name, key)
+        _of_path(name, key.endswith(_PATH_KEYS) or name in settings.task.scoring_models)
         for key, value in values.items()
         for name in (value if isinstance(value, tuple) else [value])
         if isinstance(name, str) and name not in skipped
@@ -52,14 +53,14 @@ def of_files_and_code(settings: Settings, *, scoring: bool = True) -> str:
     return digest([list(filter(None, files)), list(_user_code(parts, {}))])
 
 
-def _of_path(name: str, key: str = "") -> Any:
+def _of_path(name: str, is_path: bool = False) -> Any:
     """None unless the value names a local file or folder."""
     path = os.path.expanduser(name)
     if os.path.isfile(path):
         status = os.stat(path)
         return _of_file(os.path.abspath(path), status.st_size, status.st_ctime_ns)
     # A word such as "text" is a name, even if some folder is called that too.
-    may_be_folder = os.sep in name or key.endswith(("path", "dir", "folder", "judge"))
+    may_be_folder = os.sep in name or is_path
     if may_be_folder and name.strip(os.sep) and os.path.isdir(path):
         return sorted(list_files(path, ())[1].values())
     return None

@@ -183,6 +183,11 @@ class Task:
         """A file of test problems that `score` gets. It is never trained on."""
         return None
 
+    @property
+    def scoring_models(self) -> list[str]:
+        """The other models that `score` reads, each a folder or a name on the hub."""
+        return []
+
     def read_problems(self, codec: Any) -> tuple[list[Any], Hashes]:
         """The problems of that file, and their hashes as the training split would compute them."""
         raise NotImplementedError

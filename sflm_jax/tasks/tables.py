@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from sflm_jax.tasks.intervals import describe
+from sflm_jax.tasks.text.perplexity import nearest_to_entropy
+
 
 class Row(NamedTuple):
     run: str  # Rows with the same run share its weights.
@@ -86,3 +89,14 @@ TABLES = {
 }
 
 SHIPPED_CONFIGS = {"quickstart", "text", "pairs", *(table.config for table in TABLES.values())}
+
+
+def figure(metrics: dict[str, Any]) -> str:
+    """Accuracy; or the frontier's perplexity at the target entropy, else at its nearest end."""
+    if "accuracy" in metrics:
+        left_out = metrics.get("left_out")
+        without = f", without {left_out:,} that it was trained on" if left_out else ""
+        return describe(metrics, "accuracy", 1, percent=True).replace("%", "") + without
+    if (found := nearest_to_entropy(metrics, TARGET_ENTROPY)) is None:
+        return "not measured"
+    return f"{describe(found, 'generative_perplexity', 1)} at entropy {found['entropy']:.2f}"

@@ -138,6 +138,17 @@ def at_entropy(points: Sequence[Mapping[str, Any]], entropy: float) -> dict[str,
     return found | {"entropy": float(entropy)}
 
 
+def nearest_to_entropy(metrics: dict[str, Any], target: float) -> dict[str, Any] | None:
+    """The frontier's figures at its most steps, and at the entropy nearest to the target."""
+    points = [p for p in metrics.get("frontier", [metrics]) if "generative_perplexity" in p]
+    if not points:
+        return None
+    most = max(point.get("steps", 0) for point in points)
+    points = [point for point in points if point.get("steps", 0) == most]
+    entropies = [point["entropy"] for point in points]
+    return at_entropy(points, min(max(target, min(entropies)), max(entropies)))
+
+
 def token_statistics(rows: Sequence[Ids] | np.ndarray) -> dict[str, float]:
     """`entropy`; `repeated_ngrams` if a row has an n-gram; and `diversity` if two rows have."""
     found, repeated = {"entropy": unigram_entropy(rows)}, []

@@ -109,7 +109,7 @@ class Text(Corpus):
 
         A corpus that is nearly all repeats stays whole, and has little or nothing to validate on.
         """
-        prepared = super().prepare([*not_data, *filter(None, [self.judge])], codec)
+        prepared = super().prepare([*not_data, *self.scoring_models], codec)
         train, reserved = prepared.train, prepared.reserved
         assert isinstance(train, TextSplit) and isinstance(reserved, TextSplit)
         if prepared.separate or 2 * len(prepared.validation) >= len(reserved):
@@ -146,6 +146,10 @@ class Text(Corpus):
     @property
     def generates(self) -> bool:
         return super().generates or bool(self.judge)
+
+    @property
+    def scoring_models(self) -> list[str]:
+        return [self.judge] if self.judge else []
 
     def check_scoring(self, codec: Any, problems: list[Any], length: int) -> None:
         if self.judge:
