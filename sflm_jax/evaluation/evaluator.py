@@ -57,9 +57,11 @@ class Evaluator:
         if held_out is not None and settings.needs_data(task):
             self._held_out = held_out.split.spread(settings.examples)
             whose = "" if held_out.own or not provenance.name else " (not the model's own data)"
-            name, count = f"the validation split of {held_out.name}{whose}", len(self._held_out)
-            left_out, known = held_out.left_out, provenance.complete
-            self.scored.append(Scored(name, held_out.fingerprint, count, left_out, known))
+            name = "the validation split of " * (not held_out.separate) + held_out.name + whose
+            count, total, left_out = len(self._held_out), len(held_out.split), held_out.left_out
+            self.scored.append(
+                Scored(name, held_out.fingerprint, count, total, left_out, provenance.complete)
+            )
             self._left_out["validation_left_out"] = left_out if count else 0
         path = task.problem_file
         self._problems = self._read_problems(path, codec, provenance) if path else []
@@ -75,7 +77,7 @@ class Evaluator:
         chosen = [new[i] for i in spread(len(new), self.settings.examples)]
         left_out = self._left_out["left_out"] = len(problems) - len(new)
         self.scored.append(
-            Scored(path, digest(problems), len(chosen), left_out, provenance.complete)
+            Scored(path, digest(problems), len(chosen), len(new), left_out, provenance.complete)
         )
         return chosen
 

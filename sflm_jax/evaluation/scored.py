@@ -18,6 +18,7 @@ class Scored:
     name: str
     fingerprint: str
     examples: int
+    available: int  # More than `examples` if `eval.examples` limits them.
     left_out: int  # Examples skipped because the model was trained on them.
     held_out: bool  # False if that cannot be known.
 
@@ -25,7 +26,8 @@ class Scored:
         if not self.examples:
             return f"Nothing was scored of {self.name}: it occurs in the training data."
         kind = "held-out example(s)" if self.held_out else "example(s)"
-        line = f"Scored {self.examples:,} {kind} of {self.name}"
+        total = f" of the {self.available:,}" * (self.available > self.examples)
+        line = f"Scored {self.examples:,}{total} {kind} of {self.name}"
         if self.left_out:
             line += f", without {self.left_out:,} that occur in the training data"
         return f"{line}." if self.held_out else f"{line}. The model may have been trained on them."

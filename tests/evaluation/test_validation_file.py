@@ -11,6 +11,7 @@ import sflm_jax
 from sflm_jax import UserError, data
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.trained import Trained
+from sflm_jax.evaluation.evaluator import EvalSettings, Evaluator
 from sflm_jax.tasks import codec_to_dict
 from sflm_jax.tasks.provenance import Provenance, held_out
 from sflm_jax.training.workdir import resumed_data
@@ -110,6 +111,29 @@ def test_a_setting_of_the_split_is_refused_beside_a_file(key):
     with pytest.raises(UserError, match=f"{key} would have no effect"):
         flags = {"data.validation_path": "b.txt", f"data.{key}": 0.5 if "share" in key else 2}
         Job(config="text", overrides=flags).settings()
+
+
+@pytest.mark.parametrize(("limit", "count"), [(None, "5"), (9, "5"), (2, "2 of the 5")])
+def test_the_message_names_the_file_and_says_how_much_of_it_was_scored(limit, count):
+    write("data/a.jsonl", [prose(200)])
+    write("data/b.jsonl", [prose(14 * 5 - 1, 1)])
+    prepared, found = prepare(length=16)
+    options = Job(config="text").settings().sample
+    known = Provenance(complete=True)
+    task = data.DataSettings()
+    evaluator = Evaluator(EvalSettings(examples=limit), task, options, prepared.codec, known, found)
+    assert str(*evaluator.scored) == f"Scored {count} held-out example(s) of data/b.jsonl."
+
+
+@pytest.mark.parametrize("files", ["data/b*.jsonl", "data/b[12].jsonl", "data/**/b?.jsonl"])
+def test_all_the_files_of_a_glob_are_scored_and_none_is_trained_on(files):
+    texts = {name: prose(14 * 3 - 1, seed) for seed, name in enumerate(["a", "b1", "b2"])}
+    for name, text in texts.items():
+        write(f"data/{name}.jsonl", [text])
+    shutil.copy("data/b2.jsonl", "data/copy.jsonl")
+    prepared, found = prepare(length=16, validation_path=files)
+    assert scored(prepared.train, prepared.codec) == [texts["a"], ""]
+    assert scored(found.split, prepared.codec) == [texts["b1"], texts["b2"], ""]
 
 
 def test_a_missing_or_empty_file_is_refused():
