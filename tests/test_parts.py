@@ -15,6 +15,7 @@ from sflm_jax import UserError, methods, nets, samplers, schedules, storage, tas
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.trained import Trained
 from sflm_jax.evaluation.evaluator import Evaluator
+from sflm_jax.options.parsing import Flag
 from sflm_jax.tokens import FREE
 from sflm_jax.training import finetune
 from sflm_jax.training.settings import REGISTRIES
@@ -462,3 +463,11 @@ def test_the_sampler_and_logits_work_under_jit_grad_jvp_and_vmap():
     slopes = jax.jit(lambda: (jax.grad(through)(0.0), jax.jvp(through, (0.0,), (1.0,))[1]))()
     np.testing.assert_allclose(slopes, (above - below) / 2e-3, rtol=0.02)
     assert abs(slopes[0]) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [("mine", ("mine",)), ("a,b-2", ("a", "b-2")), ("(a,)", ("a",)), ("['a']", ("a",)), ("()", ())],
+)
+def test_names_in_a_flag_need_no_quotes(typed, names):
+    assert settings("text", eval__metrics=Flag(typed)).eval.metrics == names

@@ -96,4 +96,7 @@ def _readings(value: Any) -> list[Any]:
         literal = ast.literal_eval(value)
         if not isinstance(literal, bool):  # Or True would pass for the number 1.
             readings += [literal] if isinstance(literal, list | tuple) else [literal, [literal]]
-    return readings
+        return readings
+    # Names need no quotes, so `a` and `a,b` are tuples too.
+    names = [name.strip() for name in value.strip("()[]").split(",")]
+    return [*readings, list(filter(None, names))]
