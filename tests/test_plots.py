@@ -1,9 +1,12 @@
+import types
+
 import numpy as np
 import pytest
+from etils import epath
 
 from sflm_jax import plots, sphere
 from sflm_jax.errors import UserError
-from sflm_jax.plots import geometry
+from sflm_jax.plots import geometry, report
 
 
 def point(steps, temperature, entropy, perplexity):
@@ -65,3 +68,11 @@ def test_curves_have_a_panel_for_each_logged_key_and_a_line_for_each_run(tmp_pat
     assert len(figure.legends[0].get_texts()) == 2 and figure.png()
     with pytest.raises(UserError, match="no logged steps"):
         plots.curves([tmp_path])
+
+
+def test_the_report_draws_exact_match_and_keeps_the_lines_of_a_summary(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "exact_match": 0.5}\n')
+    assert [axes.get_title() for axes in plots.curves([tmp_path]).axes] == ["Exact match"]
+    samples = types.SimpleNamespace(fragment=str)
+    page = report.write(epath.Path(tmp_path), None, ["a\n  b"], samples, None, samples)
+    assert '<p style="white-space: pre-wrap">a\n  b</p>' in page.read_text()

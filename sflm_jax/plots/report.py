@@ -31,7 +31,7 @@ def write(
     sections["Samples"] = samples.fragment()
     named = (f"{key}={x}" for key, x in vars(options).items() if x is not None)
     lines = (repr(lm), *figures, f"Sampled with {', '.join(named)}")
-    body = [f"<p>{html.escape(line)}</p>" for line in lines]
+    body = [f'<p style="white-space: pre-wrap">{html.escape(line)}</p>' for line in lines]
     body += [f"<h2>{title}</h2>{content}" for title, content in sections.items()]
     paths.write_atomically(workdir / REPORT, viewer.page(workdir.name, "".join(body)))
     return workdir / REPORT

@@ -23,7 +23,14 @@ from sflm_jax.training.settings import Settings
 from sflm_jax.training.workdir import saved_settings
 
 _FRONTIER_KEYS = ("steps", "temperature", "generative_perplexity", "entropy")
-_CURVES = ("bits_per_byte", "loss", "validation_loss", "accuracy", "generative_perplexity")
+_CURVES = (
+    "bits_per_byte",
+    "loss",
+    "validation_loss",
+    "accuracy",
+    "exact_match",
+    "generative_perplexity",
+)
 _LABEL_STYLE: dict[str, Any] = {"textcoords": "offset points", "ha": "right", "fontsize": "x-small"}
 
 
@@ -75,7 +82,7 @@ def bands(lines: Sequence[Line], keys: Sequence[str], xlabel: str = "Step") -> P
                 axes.vlines(x, low, high, color=color, alpha=0.4)
         axes.set(xlabel=xlabel, title=_literal(key.replace("_", " ").capitalize()), xlim=(0, None))
         axes.grid(alpha=0.2)
-        if key == "accuracy":
+        if key in ("accuracy", "exact_match"):
             axes.set_ylim(-0.03, 1.03)
     if len(lines) > 1:
         labels = [_literal(line.label) for line in lines]
