@@ -89,7 +89,7 @@ class Comparison:
         """The metrics that an evaluation prints."""
         seeds = [metrics for row in self.rows for metrics in row.metrics if metrics]
         found = {name: x for seed in seeds for name, x in seed.items() if isinstance(x, float)}
-        return list(_printed(found))
+        return list(figures.printed(found))
 
     def markdown(self) -> str:
         head, *body = self._cells(lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
@@ -164,21 +164,11 @@ class Comparison:
         return [[escape(_one_line(cell)) for cell in cells] for cells in table]
 
 
-def _printed(metrics: dict[str, float]) -> dict[str, str]:
-    """The figures that `summary` prints, by name and in its order."""
-    line, found = ", " + figures.summary(metrics).partition("\n")[0], {}
-    for name in metrics:
-        words = re.escape(name.replace("_", " "))
-        if match := re.search(rf", {words} ((-?\d|nan|-?inf\b)[^,;]*)", line):
-            found[match.start()] = name, match[1]
-    return dict(found[place] for place in sorted(found))
-
-
 def _figure(row: Row, name: str) -> str:
     if not any(name in (metrics or {}) for metrics in row.metrics):
         return "-"
     estimate = zip(_ENDS, row.estimate(name), strict=True)
-    return _printed({name + end: float(x) for end, x in estimate})[name]
+    return figures.printed({name + end: float(x) for end, x in estimate})[name]
 
 
 def _one_line(text: str) -> str:

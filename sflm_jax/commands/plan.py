@@ -6,13 +6,13 @@ import re
 
 import jax
 
+from sflm_jax.commands.cost import known_step_flops
 from sflm_jax.commands.jobs import Job
 from sflm_jax.errors import UserError
-from sflm_jax.methods import Method
 from sflm_jax.options import parsing
 from sflm_jax.runtime import platforms
 from sflm_jax.training.finetune import teacher_spec
-from sflm_jax.training.plan import Plan, candidates, step_flops
+from sflm_jax.training.plan import Plan, candidates
 
 MAX_DEVICES = 4096
 _COLLECTIVE = re.compile(
@@ -34,13 +34,13 @@ def preview(job: Job, count: int = 8, platform: str = "gpu", gibibytes: float = 
         plan = next(candidates(settings, spec, int(gibibytes * 2**30), None, teacher))
         state, activations = plan.state_bytes() / 2**30, plan.activation_bytes() / 2**30
     network, train = plan.trainer.network, settings.train
-    flops = step_flops(settings, network)
-    cost = f"{flops:.2e} a step, {flops * train.steps:.2e} in all"
     verdict = "fits in" if state + activations <= gibibytes else "DOES NOT FIT in"
     rest = (
         f"and about {activations:.2f} GiB of activations on a device; {verdict} {gibibytes:g} GiB"
     )
-    if not network.is_standard or type(spec.method).training_losses is not Method.training_losses:
+    if flops := known_step_flops(settings, spec):
+        cost = f"{flops:.2e} a step, {flops * train.steps:.2e} in all"
+    else:
         cost = "not known for this backbone or loss"
         rest = "on a device; activations are not known, so training may take a smaller micro-batch"
     examples, parts = plan.micro_batch_size, plan.trainer.micro_batches

@@ -11,12 +11,12 @@ from etils import epath
 from sflm_jax import storage
 from sflm_jax.commands import contents, train, unused
 from sflm_jax.commands.config import Config, merge, read_config
+from sflm_jax.commands.cost import known_step_flops
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.output import say
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.shards import digest
 from sflm_jax.inputs.sources import find_sources
-from sflm_jax.methods import Method
 from sflm_jax.options.parts import Unused, refuse_unused
 from sflm_jax.runtime import paths
 from sflm_jax.storage import checkpoints
@@ -27,7 +27,6 @@ from sflm_jax.tasks.provenance import Provenance
 from sflm_jax.training import finetune, tracker, workdir
 from sflm_jax.training.logs import read_metrics
 from sflm_jax.training.loop import Run
-from sflm_jax.training.plan import step_flops
 from sflm_jax.training.settings import Settings
 
 Values = dict[str, Any]
@@ -74,10 +73,7 @@ class Variant:
 
     @property
     def step_flops(self) -> int | None:
-        """None for a backbone or a loss whose cost is not known."""
-        network, method = self.spec.network, type(self.spec.method)
-        known = network.is_standard and method.training_losses is Method.training_losses
-        return step_flops(self.settings, network) if known else None
+        return known_step_flops(self.settings, self.spec)
 
     def cost(self) -> dict[str, int | None]:
         """What a whole run spends on training."""

@@ -38,15 +38,21 @@ def accuracy(correct: Sequence[bool] | np.ndarray) -> dict[str, float]:
     return {"accuracy": share, "accuracy_low": low, "accuracy_high": high, "tried": len(correct)}
 
 
-def summary(metrics: dict[str, Any]) -> str:
-    """The figures on one line, with their 95% intervals, then any `LINES`. Counts are omitted."""
+def printed(metrics: dict[str, Any]) -> dict[str, str]:
+    """Each figure of a summary's first line with its 95% interval, by name and in order."""
     hidden = {*NOT_IN_FIRST_LINE, *(name + end for name in metrics for end in ("_low", "_high"))}
-    figures = ", ".join(
-        f"{name.replace('_', ' ')} "
-        + intervals.describe(metrics, name, _DECIMALS.get(name, 4), percent=name in _PERCENTAGES)
+    return {
+        name: intervals.describe(
+            metrics, name, _DECIMALS.get(name, 4), percent=name in _PERCENTAGES
+        )
         for name in sorted(_DECIMALS | metrics, key=lambda name: name == "loss")
         if isinstance(metrics.get(name), float) and name not in hidden
-    )
+    }
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    """The figures on one line, with their 95% intervals, then any `LINES`. Counts are omitted."""
+    figures = ", ".join(f"{name.replace('_', ' ')} {x}" for name, x in printed(metrics).items())
     notes = [note for remarks in NOTES for note in remarks(metrics)]
     below = [line for lines in LINES for line in lines(metrics)]
     return "\n  ".join(["; ".join(filter(None, [figures, *notes])), *below])

@@ -3,6 +3,7 @@ import pytest
 import scipy.stats
 
 from sflm_jax.errors import UserError
+from sflm_jax.tasks import figures
 from sflm_jax.tasks.intervals import bootstrap, bootstrap_ratio, wilson
 
 
@@ -62,3 +63,9 @@ def test_the_interval_depends_on_the_seed_but_not_on_the_order():
 def test_bad_input_is_refused(totals, counts, resamples):
     with pytest.raises(UserError):
         bootstrap_ratio(totals, counts, resamples=resamples)
+
+
+def test_figures_come_by_name_in_the_order_of_the_summary():
+    metrics = {"loss": 1.0, "f 1": 2.0, "f": 3.0, "accuracy": 0.5, "tried": 4, "passes": 8.0}
+    expected = [("accuracy", "50.0%"), ("f 1", "2.0000"), ("f", "3.0000"), ("loss", "1.0000")]
+    assert list(figures.printed(metrics).items()) == expected
