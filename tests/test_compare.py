@@ -13,7 +13,7 @@ from etils import epath
 from support import ROOT, flags, logged, prose
 
 from sflm_jax import UserError, compare
-from sflm_jax.commands import train, trials
+from sflm_jax.commands import config, contents, train, trials
 from sflm_jax.commands.comparison import Comparison
 
 MODEL = {"model.width": 16, "model.depth": 1, "model.heads": 1, "train.batch_size": 4}
@@ -23,7 +23,6 @@ TEXT = MODEL | {"data.path": "corpus.txt", "data.length": 16}
 
 OWN_PART = """
 import sflm_jax
-from sflm_jax.commands import config, contents
 from sflm_jax import schedules
 
 OFFSET = 0

@@ -1,5 +1,6 @@
 """The manual and the notebook against the code."""
 
+import importlib
 import re
 import runpy
 import shlex
@@ -135,6 +136,11 @@ def test_the_commands_and_snippets_run_at_a_tiny_size(home, monkeypatch, capsys)
         block = block.replace("openai-community/gpt2-large", "distilbert/distilgpt2")
         exec(block, {})
     assert re.search(r"\(2, 48\)\nThe.* end", capsys.readouterr().out, re.DOTALL)
+
+
+def test_every_benchmark_imports():
+    for script in (ROOT / "benchmarks").glob("*.py"):
+        importlib.import_module(f"benchmarks.{script.stem}")
 
 
 def test_the_commands_for_clusters_and_long_jobs_are_understood():

@@ -19,7 +19,7 @@ from sflm_jax.inputs.shards import digest
 from sflm_jax.samplers import SampleOptions, Sampler
 from sflm_jax.tasks.samples import Samples
 from sflm_jax.tasks.sudoku.codec import SudokuCodec
-from sflm_jax.tasks.tables import TABLES
+from sflm_jax.tasks.tables import TABLES, figure
 
 SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 1, "train.batch_size": 4}
 SMALL |= {"train.steps": 2, "sample.steps": 2, "sample.count": 1, "eval.examples": 4}
@@ -183,7 +183,7 @@ def test_perplexity_is_read_off_the_frontier_at_the_target_entropy():
         return {"entropy": entropy} | {f"generative_perplexity{k}": v for k, v in ends.items()}
 
     assert (
-        sweep.figure({"frontier": [point(5.54, 400), point(5.34, 100)]})
+        figure({"frontier": [point(5.54, 400), point(5.34, 100)]})
         == "200.0 (100.0 to 400.0) at entropy 5.44"
     )
-    assert sweep.figure(point(4, 10)) == "10.0 (5.0 to 20.0) at entropy 4.00"
+    assert figure(point(4, 10)) == "10.0 (5.0 to 20.0) at entropy 4.00"
