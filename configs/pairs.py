@@ -2,8 +2,7 @@
 
 python -m sflm_jax.main --config=pairs --config.data.path=pairs.csv
 
-It learns to reverse words in two minutes on one CPU core. Short pairs learn faster with a lower
-`data.length` and a larger `train.batch_size`: see docs/metrics.md.
+It learns two-digit sums in under two minutes on one CPU core: see docs/metrics.md.
 """
 
 import ml_collections
@@ -13,7 +12,7 @@ import sflm_jax
 
 def get_config() -> ml_collections.ConfigDict:
     config = sflm_jax.default_config(recipe="best")
-    config.data.update(task="pairs", tokenizer="bytes", length=64)
+    config.data.update(task="pairs", tokenizer="bytes", length=None)  # As long as the longest pair.
     config.model.update(width=64, depth=3, heads=4, condition_width=32, dropout=0.0)
     config.model.learned_positions = True
     config.method.sflm.adapt_after = 100

@@ -104,7 +104,9 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         case "prepare":
             found = job.prepare(job.settings())
             sizes = f"{len(found.train):,} training and {len(found.validation):,} validation"
-            print(f"{sizes} examples are ready in {found.directory}")
+            print(
+                f"{sizes} examples of {found.codec.length:,} tokens are ready in {found.directory}"
+            )
         case "sample":
             names = (field.name for field in dataclasses.fields(sample.Request))
             sample.sample(job, sample.Request(**{name: getattr(args, name) for name in names}))

@@ -11,6 +11,7 @@ import ml_collections
 from sflm_jax.errors import UserError
 from sflm_jax.options import parsing, recipes
 from sflm_jax.runtime import paths
+from sflm_jax.tasks import TASKS
 from sflm_jax.tasks.tables import SHIPPED_CONFIGS
 from sflm_jax.training.settings import REGISTRIES, Settings, defaults
 
@@ -129,3 +130,9 @@ def passed_on(values: dict[str, Any]) -> dict[str, Any]:
 
 def resolve(*layers: Mapping[str, Any]) -> Settings:
     return Settings(merge(*layers))
+
+
+def with_length(settings: Settings, length: int) -> Settings:
+    """For a task that `needs_length`. Saved settings then hold the number."""
+    key = TASKS.option_keys(settings.values[TASKS.key])["length"]
+    return Settings(settings.values | {key: length})

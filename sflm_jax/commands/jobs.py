@@ -13,12 +13,12 @@ from etils import epath
 
 from sflm_jax import storage, tasks
 from sflm_jax.commands import unused
-from sflm_jax.commands.config import Config, ConfigValues, merge, read_config
+from sflm_jax.commands.config import Config, ConfigValues, merge, read_config, with_length
 from sflm_jax.errors import UserError
 from sflm_jax.options import parsing
 from sflm_jax.options.parts import refuse_unused
 from sflm_jax.runtime import paths
-from sflm_jax.storage import StoredModel
+from sflm_jax.storage import StoredModel, checkpoints
 from sflm_jax.storage.spec import GROUPS
 from sflm_jax.tasks.prepared import PreparedData
 from sflm_jax.training.settings import Settings
@@ -75,7 +75,23 @@ class Job:
         for key, value in (settings := Settings(values)).overridden.items():
             message = "Using %s=%s, as %s can only continue a prefix."
             logging.getLogger(__name__).warning(message, key, value, settings.method_name)
-        return settings
+        return (
+            with_length(settings, self._length(settings))
+            if settings.task.needs_length
+            else settings
+        )
+
+    def _length(self, settings: Settings) -> int:
+        """The length that the run or its source has already, or else what the data needs."""
+        if self.has_folder and (checkpoint := checkpoints.newest(self.folder)):
+            metadata = checkpoints.read_metadata(checkpoint)
+            # Another validation file, with longer or shorter pairs, must not make it another run.
+            if metadata["settings"]["data"].get("path") == settings.task.files:
+                return tasks.codec_from_dict(metadata["spec"]["codec"]).length
+        for path in filter(None, [settings.train.init_from, settings.train.teacher]):
+            if (spec := self.read_model(path).spec).model.learned_positions:
+                return spec.codec.length
+        return settings.task.length_of_data(self.not_data(settings))
 
     def refuse_unused(self, values: dict[str, Any]) -> None:
         """Refuses what the flags or the config name and the chosen parts do not use."""

@@ -46,6 +46,7 @@ def preview(job: Job, count: int = 8, platform: str = "gpu", gibibytes: float = 
     examples, parts = plan.micro_batch_size, plan.trainer.micro_batches
     lines = [
         f"parameters     {spec.size():,}",
+        f"length         {spec.codec.length:,} tokens",
         f"FLOPs          {cost}",
         f"mesh           {', '.join(f'{name}={n}' for name, n in plan.mesh.shape.items())}",
         f"micro-batch    {examples} examples on a device, {parts} times a step",

@@ -79,7 +79,8 @@ def fit(job: Job, *, profile: bool = False) -> Run:
         say(
             f"{'Resuming' if checkpoint else 'Training'} {settings.method_name} in {workdir} from "
             f"step {run.done}: {run.spec.size():,} parameters, "
-            f"{len(prepared.train):,} examples, {run.plan.mesh.size} x {platforms.current().name}."
+            f"{len(prepared.train):,} examples of {prepared.codec.length:,} tokens, "
+            f"{run.plan.mesh.size} x {platforms.current().name}."
         )
         for scored in run.evaluator.scored:
             if not scored.examples:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sflm_jax import storage
 from sflm_jax.commands import unused
-from sflm_jax.commands.config import merge, passed_on, resolve
+from sflm_jax.commands.config import merge, passed_on, resolve, with_length
 from sflm_jax.commands.jobs import Job
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
@@ -62,7 +62,9 @@ class Trained:
         values = merge(run, configured, own, parts, flags)
         if values.get("data.validation_path") and "eval.examples" not in named | flags:
             values["eval.examples"] = None  # That limit was for evaluations during training.
-        self.settings = settings = Settings(values)
+        if (settings := Settings(values)).task.needs_length:
+            settings = with_length(settings, codec.length)
+        self.settings = settings
         self._check_fits(own, {key: x for key, x in named.items() if key not in flags})
         job.refuse_unused(values)
         spec = settings.spec(codec)
@@ -92,7 +94,8 @@ class Trained:
                 f"{self.source} has {key}={own[key]}, which cannot change to {values[key]}."
             )
         for key, kept in sorted((own | values).items()):
-            wanted = configured.get(key, kept)
+            if (wanted := configured.get(key, kept)) is None and key == "data.length":
+                continue  # It asks for no particular length.
             is_fixed = key.startswith(GROUPS) or (_names_data(key) and not self.model)
             if is_fixed and kept not in (wanted, str(wanted)):  # A path is kept as a string.
                 message = "The model keeps its %s=%s, not the config's %s."

@@ -120,6 +120,15 @@ class Task:
         """The path of the data, unless it is generated."""
         return None
 
+    @property
+    def needs_length(self) -> bool:
+        """Whether the option `length` is left for `length_of_data` to choose."""
+        return False
+
+    def length_of_data(self, not_data: Folders = ()) -> int:
+        """The length that suits the data. It reads the data, unless the cache has it."""
+        raise NotImplementedError
+
     def for_prefixes(self) -> dict[str, Any]:
         """The fields to change for a method that can only continue a prefix."""
         return {}

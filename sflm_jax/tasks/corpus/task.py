@@ -24,7 +24,9 @@ class Corpus(Task):
 
     path: str | None = option(None, "data.path")  # A file, folder, glob, gs://, hf:// or tfds://.
     tokenizer: str = option("bytes", "data.tokenizer")  # Or a hub name, or a tokenizer.json.
-    length: Positive = option(128, "data.length")  # Tokens in an example.
+    length: Positive | None = option(
+        128, "data.length"
+    )  # Tokens in an example. None: as pairs need.
     validation_share: BelowOne = option(0.05, "data.validation_share")  # Of tokens, or of prompts.
     validation_path: str | None = option(None, "data.validation_path")  # Held out in its place.
     max_documents: Positive | None = option(None, "data.max_documents")  # Read only the first N.
@@ -48,9 +50,15 @@ class Corpus(Task):
     def files(self) -> str | None:
         return self.path
 
-    def load_tokenizer(self) -> Tokenizer:
+    @property
+    def checked_length(self) -> int:
+        if self.length is None:
+            raise UserError("data.length=None is only for training on pairs. Give a number.")
         if self.length < 3:
             raise UserError(f"data.length={self.length} is all BOS and EOS. Use 3 or more.")
+        return self.length
+
+    def load_tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer)
 
     def unused(self, training: bool) -> Unused:
@@ -97,8 +105,15 @@ class Corpus(Task):
 
     def read_validation(self, codec: Codec) -> tuple[Split, str]:
         """All the examples of `validation_path`, and a hash of them. It needs no training files."""
-        assert self.validation_path
-        reader = dataclasses.replace(self, path=self.validation_path, max_documents=None)
-        shard = reader._tokenised(codec, find_sources(self.validation_path, [self.cache]))
-        split = reader.whole(codec, shard)
+        shard = self._validation_shard(codec)
+        split = self._validation_reader.whole(codec, shard)
         return split, digest([shard.arrays, split.take([0]).tokens.tolist()])
+
+    @property
+    def _validation_reader(self) -> "Corpus":
+        return dataclasses.replace(self, path=self.validation_path, max_documents=None)
+
+    def _validation_shard(self, codec: Codec) -> Shard:
+        assert self.validation_path
+        sources = find_sources(self.validation_path, [self.cache])
+        return self._validation_reader._tokenised(codec, sources)

@@ -24,6 +24,9 @@ from sflm_jax.tasks.pairs import exact_match, word_problems
 from sflm_jax.tasks.pairs.codec import PairsCodec
 from sflm_jax.tasks.prepared import PreparedData
 
+_MOST_FITTED = 1024  # Tokens. One stray document must not make every example as long.
+_LENGTH_MULTIPLE = 4
+
 
 class PairsSplit(Split):
     def __init__(self, codec: PairsCodec, stream: np.ndarray, ends: np.ndarray) -> None:
@@ -72,8 +75,8 @@ class Pairs(Corpus):
     exact_match_prompts: NonNegative | None = option(None, "eval.exact_match_prompts")
 
     def codec(self) -> PairsCodec:
+        layout: dict[str, Any] = {"length": self.checked_length, "separator": self.separator}
         tokenizer = self.load_tokenizer()
-        layout: dict[str, Any] = {"length": self.length, "separator": self.separator}
         codec = self.codec_class(tokenizer=tokenizer, one_document=bool(tokenizer.lead), **layout)
         try:
             codec.encode(codec.separator)
@@ -83,6 +86,23 @@ class Pairs(Corpus):
                 "most tokenizers."
             ) from None
         return codec
+
+    @property
+    def needs_length(self) -> bool:
+        return self.length is None
+
+    def length_of_data(self, not_data: Folders = ()) -> int:
+        """That of the longest pair in the training and validation files, rounded up."""
+        if not self.path:
+            raise UserError("There is no data to fit data.length to. Set --config.data.path=FILE.")
+        codec = (roomy := dataclasses.replace(self, length=_MOST_FITTED)).codec()
+        shards = [roomy._validation_shard(codec)] if self.validation_path else []
+        shards.append(roomy.shard(codec, not_data))
+        ends = (shard[f"{name}.ends"][1::2] for shard in shards for name in ("train", "validation"))
+        if not (longest := max(int(np.diff(x, prepend=0).max(initial=0)) for x in ends)):
+            return _MOST_FITTED  # Preparing says why there are no pairs.
+        needed = len(codec.encode_prompt("")) + longest + 1
+        return needed + -needed % _LENGTH_MULTIPLE
 
     def unused(self, training: bool) -> Unused:
         unused = {} if self.gsm8k else {"prose": "it is for eval.gsm8k, which is not set"}
@@ -150,6 +170,9 @@ class Pairs(Corpus):
         return self.splits(codec, shard)[0]
 
     def prepare(self, not_data: Folders = (), codec: Codec | None = None) -> PreparedData:
+        if self.needs_length:
+            length = codec.length if codec else self.length_of_data(not_data)
+            return dataclasses.replace(self, length=length).prepare(not_data, codec)
         prepared = super().prepare(not_data, codec)
         self._warn_of_long_pairs(prepared.codec, prepared.shard)
         return prepared

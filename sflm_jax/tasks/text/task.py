@@ -43,7 +43,7 @@ class Text(Corpus):
     entropy_search: Positive | None = option(None, "eval.entropy_search")
 
     def codec(self) -> TextCodec:
-        return self.codec_class(tokenizer=self.load_tokenizer(), length=self.length)
+        return self.codec_class(length=self.checked_length, tokenizer=self.load_tokenizer())
 
     def unused(self, training: bool) -> Unused:
         reason = "it needs a judge: --config.eval.judge=openai-community/gpt2"
