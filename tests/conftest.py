@@ -40,6 +40,13 @@ def platform(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def few_draws(monkeypatch):
+    """Tiny runs need no precise bound."""
+    monkeypatch.setattr("sflm_jax.evaluation.likelihood._FEWEST_DRAWS", 8)
+    monkeypatch.setattr("sflm_jax.evaluation.likelihood._POSITIONS", 0)
+
+
 @pytest.fixture
 def forget_registered_parts():
     from sflm_jax.evaluation.metrics import METRICS

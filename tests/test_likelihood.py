@@ -18,6 +18,7 @@ from sflm_jax.evaluation.likelihood import held_out_likelihood
 from sflm_jax.inputs.splits import ArraySplit
 from sflm_jax.methods.base import Scoring
 from sflm_jax.nets import Net
+from sflm_jax.tasks import figures
 from sflm_jax.tokens import Vocabulary
 
 # Two positions that depend on each other strongly.
@@ -184,20 +185,46 @@ def test_what_cannot_be_scored_is_refused(name, arguments, message):
         reference(name)[0].score(*arguments)
 
 
-def test_an_evaluation_draws_until_it_is_precise_and_counts_bytes(writer, monkeypatch):
-    def noisy(lm, rows, which, streams, strata, count, seed, batch_size):
-        noise = np.random.default_rng([seed, streams[0, 1]]).normal(size=len(which))
-        return rows.scored.sum(1) * (4 * (strata + 0.5) / count + 0.4 * noise)  # 2 nats a token.
+@pytest.fixture
+def evaluate_noisy(writer, few_draws, monkeypatch):
+    """Evaluates copies of an example whose bound is 2 nats a token, and varies with the level."""
+    monkeypatch.undo()  # Of `few_draws`.
 
-    monkeypatch.setattr(scoring, "estimate", noisy)
-    row = np.array([256, *"aéb".encode(), 256])
-    split = ArraySplit(np.tile(row, (400, 1)), np.ones((400, 6), bool)).spread(None)
-    found = [held_out_likelihood(writer, split, 64, seed, None) for seed in range(40)]
-    assert all(12 <= x["draws"] <= 21 for x in found)  # (0.4 / 20 / 0.005)^2 is 16.
+    def evaluate(examples, most_draws, seed):
+        def noisy(lm, rows, which, streams, strata, count, seed, batch_size):
+            drawn.extend(map(tuple, streams.tolist()))
+            level = (strata + random.uniform(size=len(which))) / count
+            return rows.scored.sum(1)[which] * (4 * level + 0.4 * random.normal(size=len(which)))
+
+        drawn, random = [], np.random.default_rng(seed)
+        monkeypatch.setattr(scoring, "estimate", noisy)
+        rows = np.tile([256, *"aéb".encode(), 256], (examples, 1))
+        split = ArraySplit(rows, np.ones(rows.shape, bool)).spread(None)
+        found = held_out_likelihood(writer, split, most_draws, seed, None)
+        assert len(set(drawn)) == len(drawn) == found["draws"] * examples
+        return found
+
+    return evaluate
+
+
+@pytest.mark.parametrize("examples", [1, 3, 400])
+def test_an_evaluation_of_any_size_draws_until_it_is_precise(evaluate_noisy, examples):
+    found = [evaluate_noisy(examples, 64, seed) for seed in range(40)]
+    assert all(6000 < x["draws"] * examples < 9000 for x in found)  # (0.4 / 0.005)^2 is 6,400.
     assert np.std([math.log(x["perplexity_bound"]) for x in found]) == pytest.approx(0.005, rel=0.3)
-    assert found[0]["bits_per_byte"] == pytest.approx(2 * 6 / 4 / math.log(2), rel=0.01)
-    assert found[0]["bits_per_byte_low"] < 3 / math.log(2) < found[0]["bits_per_byte_high"]
-    assert held_out_likelihood(writer, split, 2, 0, None)["draws"] == 2
+    truth = 2 * 6 / 4 / math.log(2)  # Six tokens have four bytes.
+    assert sum(x["bits_per_byte_low"] < truth < x["bits_per_byte_high"] for x in found) >= 35
+    assert all(x["bits_per_byte_high"] - x["bits_per_byte"] > 0.003 * truth for x in found)
+    assert "eval.draws" not in figures.summary(found[0])
+
+
+@pytest.mark.parametrize(("examples", "draws"), [(1, 1024), (400, 2), (5000, 1)])
+def test_an_evaluation_that_runs_out_of_draws_says_so(evaluate_noisy, monkeypatch, examples, draws):
+    monkeypatch.setattr("sflm_jax.evaluation.likelihood._POSITIONS", 1024 * 16)
+    found = evaluate_noisy(examples, 1, 0)
+    assert found["draws"] == draws
+    assert found["bound_standard_error"] == pytest.approx(0.4 / (examples * draws) ** 0.5, rel=0.15)
+    assert "raise eval.draws" in figures.summary(found)
 
 
 def test_a_subclass_with_another_corruption_has_no_bound():

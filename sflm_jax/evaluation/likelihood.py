@@ -11,61 +11,92 @@ from sflm_jax import scoring
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.splits import Subset
 from sflm_jax.model import LanguageModel
-from sflm_jax.tasks import intervals
+from sflm_jax.tasks import figures, intervals
 
 _STANDARD_ERROR = 0.005  # In nats a token. The perplexity is then good to 1%, 19 times in 20.
-_GOLDEN = (math.sqrt(5) - 1) / 2
+_FEWEST_DRAWS = 256  # In all. Fewer say too little about their own variance.
+_POSITIONS = 2**15  # A smaller set may spend as much work as one of this size.
 _ROWS_AT_ONCE = 2**12
+
+figures.NOTES.append(
+    lambda metrics: (
+        [f"the draws leave a standard error of {error:.2%} (raise eval.draws for the final figure)"]
+        if (error := metrics.get("bound_standard_error", 0)) > _STANDARD_ERROR
+        else []
+    )
+)
 
 
 def held_out_likelihood(
     lm: LanguageModel, split: Subset, most_draws: int, seed: int, batch_size: int | None
 ) -> dict[str, Any]:
-    """Draws each example's bound as often as `_STANDARD_ERROR` needs, up to `most_draws` times."""
-    count, is_exact = len(split), lm.method.likelihood == "exact"
-    order = np.random.RandomState(seed).permutation(count)
-    tokens, sizes = np.zeros(count), np.zeros(count)
+    """Draws the examples' bounds until `_STANDARD_ERROR` is reached or the work is spent.
 
-    def draw(rounds: range) -> np.ndarray:
-        """Each example's sum over the rounds. A round gives each its own stratum of noise."""
-        sums = np.zeros(count)
-        for start in range(0, count * bool(rounds), _ROWS_AT_ONCE):
+    The work is `most_draws` passes over the set, or over one of the smallest size above.
+    """
+    count, is_exact = len(split), lm.method.likelihood == "exact"
+    random, tokens, sizes = np.random.RandomState(seed), np.zeros(count), np.zeros(count)
+    each = 1 if is_exact else math.ceil(_FEWEST_DRAWS / count)  # An example's draws in a round.
+    work = most_draws * max(count, _FEWEST_DRAWS, _POSITIONS // lm.codec.length)
+    most_rounds = 1 if is_exact else max(work // (count * each), 1)
+
+    def draw(done: int, rounds: int) -> tuple[np.ndarray, float]:
+        """Each example's sum over some more rounds, and the variance of the total."""
+        # Every draw has its own stratum of noise, and each example's draws span all levels.
+        bands = range(rounds * each)
+        strata = np.stack([band * count + random.permutation(count) for band in bands])
+        nats = np.zeros(strata.shape)
+        for start in range(0, count, _ROWS_AT_ONCE):
             some = np.arange(start, min(start + _ROWS_AT_ONCE, count))
             batch = split.take(some)
             tokens[some] = np.asarray(lm.method.scored(jnp.asarray(batch.mask))).sum(1)
             sizes[some] = lm.codec.count_bytes(batch)
             rows = scoring.Rows(batch.tokens, ~batch.mask, batch.mask)
-            for number in rounds:
-                # Steps of the golden ratio spread each example's own draws over the levels too.
-                strata = (order[some] + round(number * _GOLDEN * count)) % count
-                streams = np.stack([some, np.full_like(some, number)], 1)
-                which = some - start
-                sums[some] += scoring.estimate(
-                    lm, rows, which, streams, strata, count, seed, batch_size
+            for first in bands[::each]:  # A round at a time, so that one shape is compiled.
+                band, example = (x.ravel() for x in np.meshgrid(bands[first:][:each], some))
+                streams, levels = np.stack([example, done * each + band], 1), strata[band, example]
+                nats[band, example] = scoring.estimate(
+                    lm, rows, example - start, streams, levels, strata.size, seed, batch_size
                 )
-        return sums
+        return nats.sum(0), 0 if is_exact else _variance_of_sum(nats, strata)
 
     try:
-        nats, draws = draw(range(1)), 1
-    except UserError as error:  # A model without a bound must still finish its training.
-        logging.getLogger(__name__).warning("No bits a byte: %s", error)
+        (sums, variance), rounds = draw(0, 1), 1
+    except UserError as refusal:  # A model without a bound must still finish its training.
+        logging.getLogger(__name__).warning("No bits a byte: %s", refusal)
         return {}
-    if not np.isfinite(nats).all() or not sizes.any():
-        return {}
-    if not is_exact:
-        # Differences between neighbouring strata give the variance of a round, or a little more.
-        variance = np.square(np.diff(nats[np.argsort(order)])).sum() / 2 / tokens.sum() ** 2
-        draws = min(max(math.ceil(variance / _STANDARD_ERROR**2), 1), most_draws)
-        nats = (nats + draw(range(1, draws))) / draws
+    while True:
+        if not np.isfinite(sums).all() or not sizes.any():
+            return {}
+        error = math.sqrt(variance) / (rounds * each)  # Of the whole set's nats.
+        excess = (error / tokens.sum() / _STANDARD_ERROR) ** 2
+        if excess <= 1 or rounds == most_rounds:
+            break
+        # An early variance is rough, so it is measured again before much is spent on it.
+        more = min(math.ceil(rounds * min(1.1 * excess, 8)), most_rounds) - rounds
+        more_sums, more_variance = draw(rounds, more)
+        sums, variance, rounds = sums + more_sums, variance + more_variance, rounds + more
+    nats = sums / (rounds * each)
 
     def ratio(counts: np.ndarray) -> dict[str, float]:
-        low, high = intervals.ratio_interval(nats, counts)
+        low, high = intervals.ratio_interval(nats, counts, error)
         ends = {"_low": max(low, 0), "_high": high} if low < high else {}
         return {"": nats.sum() / counts.sum(), **ends}
 
     name = "perplexity" if is_exact else "perplexity_bound"
+    precision = {"draws": rounds * each, "bound_standard_error": float(error / tokens.sum())}
     return {
         **{f"bits_per_byte{end}": float(x / math.log(2)) for end, x in ratio(sizes).items()},
         **{f"{name}{end}": math.exp(min(x, 700)) for end, x in ratio(tokens).items()},
-        **({} if is_exact else {"draws": draws}),
+        **({} if is_exact else precision),
     }
+
+
+def _variance_of_sum(nats: np.ndarray, strata: np.ndarray) -> float:
+    """From the differences between neighbours, for draws of shape [bands, examples].
+
+    Neighbouring strata also differ in their example, and an example's neighbouring draws in their
+    level. So both overestimate, and the smaller is the nearer.
+    """
+    steps = [np.diff(nats.ravel()[np.argsort(strata, axis=None)]), np.diff(nats, axis=0)]
+    return float(min(np.square(x).mean() for x in steps if x.size) / 2 * nats.size)

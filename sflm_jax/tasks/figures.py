@@ -22,7 +22,13 @@ _DECIMALS = {
     "perplexity_bound": 2,
 }
 _PERCENTAGES = ("accuracy", "validity", "exact_match", "repeated_ngrams")
-NOT_IN_FIRST_LINE = {"passes", "tokens_per_second", "grad_norm", "learning_rate"}
+NOT_IN_FIRST_LINE = {
+    "passes",
+    "tokens_per_second",
+    "grad_norm",
+    "learning_rate",
+    "bound_standard_error",
+}
 
 NOTES: list[Callable[[dict[str, Any]], Iterable[str]]] = []
 """Tasks add functions that return remarks on the metrics, which are printed after the figures."""

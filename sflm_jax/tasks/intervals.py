@@ -69,16 +69,19 @@ def bootstrap_ratio(
     return float(low), float(high)
 
 
-def ratio_interval(totals: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    """Student's interval of sum(totals) / sum(counts), in time linear in the examples."""
+def ratio_interval(totals: np.ndarray, counts: np.ndarray, noise: float = 0) -> tuple[float, float]:
+    """Student's interval of sum(totals) / sum(counts), in time linear in the examples.
+
+    `noise` is the standard error of sum(totals), if they are estimates. Their spread includes it,
+    but that of a few may fall short of it by chance, and one has no spread.
+    """
     from scipy.special import stdtrit  # Slow to import.
 
-    if (n := len(totals)) < 2:
-        return math.nan, math.nan
-    ratio = totals.sum() / counts.sum()
-    error = np.std(totals - ratio * counts, ddof=1) * math.sqrt(n) / counts.sum()
-    half = float(stdtrit(n - 1, 0.975) * error)
-    return ratio - half, ratio + half
+    ratio, half = totals.sum() / counts.sum(), _Z * noise
+    if (n := len(totals)) > 1:
+        error = np.std(totals - ratio * counts, ddof=1) * math.sqrt(n)
+        half = max(half, stdtrit(n - 1, 0.975) * error)
+    return ratio - half / counts.sum(), ratio + half / counts.sum()
 
 
 def describe(metrics: Mapping[str, Any], name: str, decimals: int, *, percent: bool = False) -> str:
@@ -88,6 +91,8 @@ def describe(metrics: Mapping[str, Any], name: str, decimals: int, *, percent: b
     """
 
     def formatted(value: float, places: int) -> str:
+        if not percent and abs(value) > 1e6:
+            return f"{value:.{places}e}"
         if not percent:
             return f"{value:.{places}f}"
         while 0 < value < 1 and round(100 * value, places) in (0, 100) and places < _MAX_DECIMALS:

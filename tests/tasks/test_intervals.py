@@ -69,3 +69,8 @@ def test_figures_come_by_name_in_the_order_of_the_summary():
     metrics = {"loss": 1.0, "f 1": 2.0, "f": 3.0, "accuracy": 0.5, "tried": 4, "passes": 8.0}
     expected = [("accuracy", "50.0%"), ("f 1", "2.0000"), ("f", "3.0000"), ("loss", "1.0000")]
     assert list(figures.printed(metrics).items()) == expected
+
+
+def test_the_figures_of_a_diverged_run_are_short():
+    metrics = {"perplexity": np.exp(700), "perplexity_low": 999_999.0, "perplexity_high": np.inf}
+    assert figures.printed(metrics) == {"perplexity": "1.01e+304 (999999.00 to inf)"}
