@@ -64,8 +64,7 @@ class HarnessModel(LM):
         self.seed, self.batch_size, self.options = checked.seed, checked.batch_size, options
         self.draws = parsing.convert(Positive, draws, "draws")
         self.is_exact = self.lm.method.likelihood == "exact"
-        # In training, the last position of running text is always EOS, so it can hold no text.
-        self._room = self.codec.length - (not self.codec.needs_prompt)
+        self.codec.sample_length(checked.length)
 
     def get_model_info(self) -> dict[str, str]:
         """lm-eval saves this with its results."""
@@ -117,18 +116,27 @@ class HarnessModel(LM):
     def _generate(
         self, contexts: Sequence[str], keywords: dict[str, Any], seeds: Iterator[int]
     ) -> list[str]:
-        """Samples again from the end of each answer, until all have stopped."""
+        """Samples again from the end of each answer until all have stopped, but once for pairs."""
         options: dict[str, Any] = dict(normalize_gen_kwargs(keywords))
         stops, most = options.pop("until"), options.pop("max_gen_toks")
         if not options.pop("do_sample"):
             options = {k: x for k, x in options.items() if k not in ("top_k", "top_p")}
             options["temperature"] = 0.0
         options |= self.options | {"batch_size": self.batch_size}
+        checked = self.lm.options(**options)
+        if not checked.temperature and (idle := {"top_k", "top_p"} & self.options.keys()):
+            raise UserError(
+                f"{min(idle)} would have no effect at temperature 0, which a task has unless it "
+                "samples. Leave it out, or give a temperature too."
+            )
+        room = self._room(checked.length)
         tokenizer, prompts = self.codec.tokenizer, list(map(self.codec.encode_prompt, contexts))
         written: list[list[int]] = [[] for _ in contexts]
         answers, unfinished = [""] * len(contexts), list(range(len(contexts) * (most > 0)))
         while active := unfinished:
-            cuts = [self._fit(prompts[i] + written[i], most - len(written[i])) for i in active]
+            cuts = [
+                self._fit(prompts[i] + written[i], most - len(written[i]), room) for i in active
+            ]
             rows = self.lm.generate([cut for cut, _ in cuts], seed=next(seeds), **options).tokens
             unfinished = []
             for i, (context, count), row in zip(active, cuts, rows, strict=True):
@@ -137,22 +145,40 @@ class HarnessModel(LM):
                 written[i] += new
                 text = tokenizer.spell(written[i])
                 answers[i] = postprocess_generated_text(text, stops, None)
-                if len(new) == count and answers[i] == text and len(written[i]) < most:
+                goes_on = len(new) == count and answers[i] == text and len(written[i]) < most
+                if goes_on and not self.codec.needs_prompt:
                     unfinished.append(i)
         return answers
 
-    def _fit(self, ids: list[int], wanted: int) -> tuple[list[int], int]:
+    def _room(self, length: int | None = None) -> int:
+        """In training, the last position of running text is always EOS, so it can hold no text."""
+        return self.codec.sample_length(length) - (not self.codec.needs_prompt)
+
+    def _fit(self, ids: list[int], wanted: int, room: int) -> tuple[list[int], int]:
         """BOS and the end of a context, and how many of the `wanted` tokens fit after that.
 
-        A long context keeps at least half of the positions.
+        A long context keeps at least half of the positions. A question is never cut.
         """
-        count = min(wanted, self._room - min(len(ids), self._room // 2))
-        return ids[:1] + ids[1 + max(len(ids) + count - self._room, 0) :], count
+        if self.codec.needs_prompt:
+            if len(ids) >= room:
+                raise self._too_long("question", ids, room)
+            return ids, min(wanted, room - len(ids))
+        count = min(wanted, room - min(len(ids), room // 2))
+        return ids[:1] + ids[1 + max(len(ids) + count - room, 0) :], count
+
+    def _too_long(self, kind: str, ids: list[int], room: int) -> UserError:
+        return UserError(
+            f"The {kind} {self.codec.tokenizer.spell(ids[1:])[:40]!r} has {len(ids)} tokens, and "
+            f"question and answer must fit in {room}. Use fewer shots, or a greater length."
+        )
 
     def _windows(self, ids: list[int], given: int) -> Iterator[Window]:
+        room = self._room()
+        if self.codec.needs_prompt and len(ids) > room:
+            raise self._too_long("pair", ids, room)
         while given < len(ids):
-            before = ids[:1] + ids[max(given - self._room, 1) : given]
-            context, count = self._fit(before, len(ids) - given)
+            before = ids[:1] + ids[max(given - room, 1) : given]
+            context, count = self._fit(before, len(ids) - given, room)
             yield context, ids[given : given + count]
             given += count
 
@@ -185,7 +211,7 @@ class HarnessModel(LM):
         contexts = list(
             dict.fromkeys(tuple(context) for context, _ in windows)
         )  # Choices share one.
-        options = {k: x for k, x in self.options.items() if k not in ("top_k", "top_p")}
+        options = {k: x for k, x in self.options.items() if k not in ("top_k", "top_p", "length")}
         options |= {"temperature": 0.0, "seed": self.seed, "batch_size": self.batch_size}
         rows = dict(zip(contexts, self.lm.generate(contexts, **options).tokens, strict=True))
         return np.array(

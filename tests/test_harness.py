@@ -91,10 +91,11 @@ def counting(method, monkeypatch, task="text", **options):
 
     def generate(prompts, **keywords):
         calls.append(keywords)
-        rows = [list(prompt) for prompt in prompts]
+        rows, length = [list(prompt) for prompt in prompts], keywords.get("length", LENGTH)
+        calls[-1]["prompts"] = list(map(list, prompts))
         for row in rows:
-            assert row[0] == BOS and len(row) < LENGTH
-            while len(row) < LENGTH - 1:
+            assert row[0] == BOS and len(row) < length
+            while len(row) < length - 1:
                 row.append(BOS if row[-1] == ord("z") else max(row[-1] % BOS + 1, ord("a")))
         return types.SimpleNamespace(tokens=np.array([[*row, BOS] for row in rows]))
 
@@ -114,6 +115,32 @@ def test_generation_goes_on_over_samples_until_a_stop_string_the_limit_or_eos(mo
     assert model.generate_until(requests(*(x[:2] for x in cases))) == [x[2] for x in cases]
     assert [call["temperature"] for call in calls] == [0] * (len(calls) - 1) + [0.7]
     assert len({call["seed"] for call in calls}) == len(calls) and calls[0]["steps"] == 3
+
+
+def test_a_question_is_never_cut_and_is_answered_in_one_sample(monkeypatch):
+    model, calls = counting("mdlm", monkeypatch, "pairs")
+    assert model.generate_until(requests(("0123456789", {}))) == ["abc"]
+    assert [call["prompts"] for call in calls] == [[[BOS, *b"0123456789\n"]]]
+    with pytest.raises(UserError, match=r"question .* has 16 tokens"):
+        model.generate_until(requests(("x" * 14, {})))
+    with pytest.raises(UserError, match=r"pair .* has 17 tokens"):
+        model.loglikelihood(requests(("0123456789", "abcd")))
+
+
+def test_shorter_samples_give_the_same_answer(monkeypatch):
+    model, calls = counting("mdlm", monkeypatch, length=10)
+    assert model.generate_until(requests(("a", {}))) == ["bcdefghijklmnopqrstuvwxyz"]
+    assert {call["length"] for call in calls} == {10}
+    monkeypatch.setattr(model, "_score", lambda *_: np.zeros(1))
+    assert model.loglikelihood(requests(("a", "bcdefghijklm"))) == [(0, True)]
+
+
+def test_top_k_is_refused_for_a_greedy_task(monkeypatch):
+    model, calls = counting("mdlm", monkeypatch, top_k=5)
+    with pytest.raises(UserError, match="top_k would have no effect"):
+        model.generate_until(requests(("w", {})))
+    model.generate_until(requests(("w", {"do_sample": True, "temperature": 0.7})))
+    assert calls[0]["top_k"] == 5
 
 
 @pytest.mark.parametrize("task", ["text", "pairs"])
