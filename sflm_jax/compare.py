@@ -8,6 +8,7 @@ variant that uses it.
 
 import argparse
 import itertools
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -63,9 +64,23 @@ def _plan(
     return experiment, plan(experiment, grids, job.flags, seeds, equal_flops)
 
 
+def _split_vary(words: Sequence[str]) -> tuple[list[list[str]], list[str]]:
+    """The words after each --vary, and the rest. Argparse would take "->" or "-1e-3" for a flag."""
+    varied: list[list[str]] = []
+    into = rest = list[str]()
+    for word in words:
+        if word == "--vary":
+            varied.append(into := [])
+            continue
+        if re.match("--[a-z]|-h$", word):
+            into = rest
+        into.append(word)
+    return varied, rest
+
+
 def _read_grid(lists: Sequence[Sequence[str]]) -> Grid:
     grid = {}
-    for key, *values in lists:
+    for key, *values in (words or [""] for words in lists):
         if "=" in key or not values:
             raise UserError(
                 "Give a key and its values with spaces, as in --vary recipe paper best."
@@ -90,13 +105,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--equal", choices=["steps", "flops"], default="steps", help="what all variants get")
     add("--workdir", help="holds the runs, tables and curves (default: runs/CONFIG-compare)")
     add("--list", action="store_true", help="only print each variant's steps and folders")
-    words = sys.argv[1:] if argv is None else argv
-    # Argparse would take a flag that holds a space for one more value of --vary.
-    settings = [word for word in words if word.startswith("--config.") and "=" in word]
-    args, flags = parser.parse_known_args([word for word in words if word not in settings])
+    varied, words = _split_vary(sys.argv[1:] if argv is None else argv)
+    args, flags = parser.parse_known_args(words)
 
     def run() -> None:
-        grid, overrides = _read_grid(args.vary or []), read_overrides([*flags, *settings])
+        grid, overrides = _read_grid([*varied, *(args.vary or [])]), read_overrides(flags)
         given = (args.config, grid, args.workdir, overrides)
         if args.list:
             for values, trials in _plan(*given, args.seeds, args.equal)[1]:

@@ -6,6 +6,7 @@ import io
 import json
 import re
 import shlex
+import types
 
 import pytest
 import scipy.stats
@@ -15,6 +16,8 @@ from support import ROOT, flags, logged, prose
 from sflm_jax import UserError, compare
 from sflm_jax.commands import config, contents, train, trials
 from sflm_jax.commands.comparison import Comparison
+from sflm_jax.errors import TransientError
+from sflm_jax.evaluation.scored import Scored
 
 MODEL = {"model.width": 16, "model.depth": 1, "model.heads": 1, "train.batch_size": 4}
 MODEL |= {"train.steps": 2, "train.report": False, "eval.examples": 4}
@@ -60,6 +63,7 @@ def scripted(monkeypatch):
     class Finished:
         metrics: dict
         had_steps_left: bool = False
+        evaluator = types.SimpleNamespace(scored=[Scored("my_file.txt", "", 4, 1000, 0, True)])
 
     def fit(job):
         calls.append(settings := job.settings())
@@ -203,6 +207,48 @@ def test_a_failed_run_does_not_stop_the_others(here, scripted, capsys):
     assert "was not finite" in capsys.readouterr().err
     lines = (here / "runs" / "quickstart-compare" / "table.md").read_text().splitlines()
     assert lines[2].endswith("| failed |") and "10.0%" in lines[3]
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError("bug"), RuntimeError("RESOURCE_EXHAUSTED: Out of memory"), TransientError()]
+)
+def test_a_crash_fails_one_row_and_an_outage_stops_all(scripted, monkeypatch, capsys, error):
+    def fit(job, whole=train.fit):
+        if job.settings().optimizer.name == "adamw":
+            raise error
+        return whole(job)
+
+    monkeypatch.setattr(train, "fit", fit)
+    arguments = ("quickstart", {"recipe": ["paper", "best"]}, "out", SUDOKU)
+    if isinstance(error, TransientError):
+        with pytest.raises(TransientError):
+            compare.compare(*arguments)
+    else:
+        assert [row.failed for row in compare.compare(*arguments).rows] == [True, False]
+        assert "Traceback" in capsys.readouterr().err
+
+
+def test_how_a_run_is_executed_makes_a_new_run_only_where_it_is_varied(scripted):
+    other = {"train.log_every": 7, "train.remat": True, "train.micro_batch_size": 2, "mesh.fsdp": 1}
+    for fixed in (SUDOKU, SUDOKU | other):
+        compare.compare("quickstart", {}, "out", fixed)
+    assert len(scripted) == 1
+    compare.compare("quickstart", {"train.micro_batch_size": [None, 2]}, "out", SUDOKU)
+    assert [x.train.micro_batch_size for x in scripted[1:]] == [None, 2]
+
+
+def test_a_varied_value_may_start_with_a_dash(here, capsys):
+    (here / "p.csv").write_text("question,answer\n" + "".join(f"q{n},a{n}\n" for n in range(99)))
+    words = ["--vary", "data.separator", "->", "=", "-->", "--config.data.path", "p.csv"]
+    rows = listed(capsys, *words, config="pairs", fixed=MODEL | {"data.cache_dir": "a b"})
+    assert [values.removeprefix("data.separator=") for values, _, _ in rows] == words[2:5]
+
+
+def test_the_caption_says_how_many_examples_were_scored(scripted):
+    for _ in ("measured", "saved"):
+        result = compare.compare("quickstart", {"sample.steps": [2, 4]}, "out", SUDOKU)
+        for table in (result.markdown(), result.latex()):
+            assert table.count(r"Scored 4 of the 1,000 held-out example(s) of my\_file.txt") == 1
 
 
 def test_users_text_stays_text_in_each_format(scripted):

@@ -92,20 +92,18 @@ class Comparison:
         return list(figures.printed(found))
 
     def markdown(self) -> str:
-        head, *body = self._cells(lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
+        head, *body = self._cells(_as_markdown)
         lines = (f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *body])
-        return "\n".join([*lines, "", self._caption(), ""])
+        return "\n".join([*lines, "", *map(_as_markdown, self._caption()), ""])
 
     def latex(self) -> str:
         """A `tabular` that needs no package."""
-        cells = self._cells(
-            lambda text: text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
-        )
+        cells = self._cells(_as_latex)
         head, *body = (" & ".join(line) + r" \\" for line in cells)
         alignment = "l" * len(self.keys) + "r" * (len(cells[0]) - len(self.keys))
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", head, r"\hline", *body, r"\hline"]
-        note = self._caption().replace("%", r"\%")
-        lines.append(rf"\multicolumn{{{len(alignment)}}}{{l}}{{\footnotesize {note}}} \\")
+        for note in map(_as_latex, self._caption()):
+            lines.append(rf"\multicolumn{{{len(alignment)}}}{{l}}{{\footnotesize {note}}} \\")
         return "\n".join([*lines, r"\end{tabular}", ""])
 
     def csv(self) -> str:
@@ -148,10 +146,12 @@ class Comparison:
     def _axes(self) -> list[str]:
         return [axis for axis in _AXES if all(row.cost()[axis] for row in self.rows)]
 
-    def _caption(self) -> str:
+    def _caption(self) -> list[str]:
+        kind = "One seed. The 95% intervals are the evaluation's own, and leave out seed variation."
         if (seeds := len(self.rows[0].trials)) > 1:
-            return f"Means of {seeds} seeds, with 95% intervals over the seeds (Student's t)."
-        return "One seed. The 95% intervals are the evaluation's own, and leave out seed variation."
+            kind = f"Means of {seeds} seeds, with 95% intervals over the seeds (Student's t)."
+        scored = (part for row in self.rows if not row.failed for part in row.trials[0].scored())
+        return [kind, *dict.fromkeys(_one_line(str(part)) for part in scored)]
 
     def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
         keys, columns = self.keys, self.columns
@@ -169,6 +169,14 @@ def _figure(row: Row, name: str) -> str:
         return "-"
     estimate = zip(_ENDS, row.estimate(name), strict=True)
     return figures.printed({name + end: float(x) for end, x in estimate})[name]
+
+
+def _as_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+
+def _as_latex(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
 
 
 def _one_line(text: str) -> str:

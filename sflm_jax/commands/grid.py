@@ -10,7 +10,14 @@ import jax
 
 from sflm_jax.commands import contents
 from sflm_jax.commands.config import passed_on
-from sflm_jax.commands.trials import Experiment, Trial, Values, Variant, refuse_unused_by_all
+from sflm_jax.commands.trials import (
+    EXECUTION,
+    Experiment,
+    Trial,
+    Values,
+    Variant,
+    refuse_unused_by_all,
+)
 from sflm_jax.errors import UserError
 from sflm_jax.inputs.shards import digest
 from sflm_jax.options.parts import Unused
@@ -49,7 +56,7 @@ def plan(
             overrides["train.steps"] = variant.steps_for_cost_of(budget)
         first = variant.settings.seed
         seeded = [experiment.variant(overrides | {"seed": first + n}) for n in range(seeds)]
-        run, result = _names(experiment, seeded[0])
+        run, result = _names(experiment, seeded[0], point)
         folders = [experiment.folder / f"{run}-seed{x.settings.seed}" for x in seeded]
         trials = [
             Trial(folder, x, x, folder / "results" / f"{result}.json")
@@ -90,15 +97,16 @@ def _ignored(point: Values, variant: Variant) -> Unused:
     return dict.fromkeys(absent, "it is not an option of the chosen parts") | variant.idle
 
 
-def _names(experiment: Experiment, variant: Variant) -> tuple[str, str]:
+def _names(experiment: Experiment, variant: Variant, point: Values) -> tuple[str, str]:
     """The names of a variant's run and of its result. They change with whatever decides each."""
     settings, usual = variant.settings, defaults()
     # Defaults are left out, so that the names survive a release that adds a setting. The data
-    # counts by its content, wherever it lies.
+    # counts by its content, wherever it lies. How a run is executed counts only where it is varied.
     values = {
         key: x
         for key, x in settings.values.items()
-        if key not in {"seed", "data.path", *variant.idle} and x != usual[key]
+        if key not in {"seed", "data.path", *variant.idle}
+        and (key in point if key.startswith(EXECUTION) else x != usual[key])
     }
     scoring = {key: values.pop(key) for key in list(values) if contents.is_for_scoring(key)}
     prepared, train = experiment.prepare(settings), settings.train

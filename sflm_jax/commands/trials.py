@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import traceback
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -14,11 +15,13 @@ from sflm_jax.commands.config import Config, merge, read_config
 from sflm_jax.commands.cost import known_step_flops
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.output import say
-from sflm_jax.errors import UserError
+from sflm_jax.errors import TransientError, UserError
+from sflm_jax.evaluation.scored import Scored
 from sflm_jax.inputs.shards import digest
 from sflm_jax.inputs.sources import find_sources
 from sflm_jax.options.parts import Unused, refuse_unused
 from sflm_jax.runtime import paths
+from sflm_jax.runtime.retries import is_transient
 from sflm_jax.storage import checkpoints
 from sflm_jax.storage.spec import GROUPS
 from sflm_jax.tasks.figures import summary
@@ -39,6 +42,8 @@ _BOOKKEEPING = (
     "train.report",
     "train.wandb_project",
 )
+# These change a result only by rounding, so a run may change them as it resumes.
+EXECUTION = ("mesh.", "train.log_every", "train.micro_batch_size", "train.remat")
 _READ_WITHOUT_SAMPLING = ("sample.seed", "sample.batch_size", "sample.ema")
 
 
@@ -84,7 +89,7 @@ class Variant:
     def changes_from(self, saved: Values) -> set[str]:
         """The keys that can change a metric and have another value in the saved settings."""
         changed = dict(self.settings.values.items() - Settings(saved).values.items())
-        return changed.keys() - self.idle.keys()
+        return {key for key in changed.keys() - self.idle.keys() if not key.startswith(EXECUTION)}
 
     def steps_for_cost_of(self, other: "Variant", share: float = 1) -> int:
         """How many steps take this share of the FLOPs of the other's whole run."""
@@ -106,6 +111,10 @@ class Trial:
     training: Variant
     scoring: Variant  # Differs from `training` only in how it samples and evaluates.
     result_file: epath.Path
+
+    def scored(self) -> list[Scored]:
+        """The data that the saved result was measured on."""
+        return [Scored(**x) for x in json.loads(self.result_file.read_bytes()).get("scored", [])]
 
 
 class _LenientJob(Job):
@@ -161,10 +170,13 @@ class Experiment:
             try:
                 if results[index] is None:
                     results[index] = self._measure(trial)
-            except UserError as error:
-                if not keep_going:
+            except Exception as error:
+                # An outage or a closed pipe is no fault of the trial, and would fail the rest too.
+                stops_all = isinstance(error, TransientError | BrokenPipeError)
+                if not keep_going or stops_all or is_transient(error):
                     raise
-                say(f"{trial.folder} failed: {error}", to_stderr=True)
+                cause = error if isinstance(error, UserError) else traceback.format_exc()
+                say(f"{trial.folder} failed: {cause}", to_stderr=True)
         return results
 
     def _job(self, kind: type[Job], overrides: Values, folder: epath.Path) -> Job:
@@ -242,7 +254,8 @@ class Experiment:
             metrics = run.keep(run.evaluator(lm := run.model()), lm)
             say("\n".join(map(str, [*run.evaluator.scored, summary(metrics)])))
         values = settings.to_dict()
-        result = {"metrics": metrics, "settings": values, "contents": other_inputs}
+        result: Values = {"metrics": metrics, "settings": values, "contents": other_inputs}
+        result["scored"] = [dataclasses.asdict(part) for part in run.evaluator.scored]
         result["inputs"] = _inputs(values, files, trial.folder)
         paths.write_atomically(trial.result_file, json.dumps(result, indent=1))
         return metrics
