@@ -32,6 +32,7 @@ SETTINGS = {
     "train.checkpoint_every": 10,
     "eval.every": 40,
     "eval.examples": 8,
+    "eval.draws": 0,
     "sample.steps": 2,
 }
 STEPS_FOR_EACH_KILL = 30

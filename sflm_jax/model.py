@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +13,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tqdm.auto import tqdm
 
-from sflm_jax import randomness, samplers, scoring, storage
+from sflm_jax import scoring, storage, streaming
 from sflm_jax.errors import UserError
-from sflm_jax.methods import METHODS, Method
+from sflm_jax.methods import METHODS, Method, blocks
 from sflm_jax.nets import Net
 from sflm_jax.nets.settings import Precision
 from sflm_jax.options import parsing, recipes
@@ -30,6 +28,7 @@ from sflm_jax.storage import ModelSpec
 from sflm_jax.tasks.codec import Prompt, Template
 from sflm_jax.tasks.samples import Samples
 from sflm_jax.tokens import FREE
+from sflm_jax.writing import Writer, Written
 
 Rows = Sequence[Template] | np.ndarray  # Templates, or bare ids [batch, length] with FREE.
 
@@ -87,6 +86,13 @@ class LanguageModel:
         chosen = self.options(sampler, **options)
         return self.fill(self.templates(prompts, chosen), chosen, initial, trajectory)
 
+    def stream(
+        self, prompt: Prompt, *, sampler: str | None = None, **options: Any
+    ) -> Iterator[str]:
+        """The completion that `generate([prompt])` gives, in pieces as they are finished."""
+        chosen = self.options(sampler, **options)
+        return streaming.pieces(Writer(self, chosen), self.templates([prompt], chosen)[0])
+
     def options(self, sampler: str | None = None, **keywords: Any) -> SampleOptions:
         """The checked options that `generate` would use."""
         saved = parsing.flatten(self.sampler, "sample.")
@@ -98,14 +104,21 @@ class LanguageModel:
         parsing.check_keys([key.removeprefix("sample.") for key in named], words)
         values = SAMPLERS.passed_on(saved) | recipes.expand(named) | {SAMPLERS.key: name}
         options = SampleOptions.from_values(values, self.method)
-        refuse_unused(named, SAMPLERS.unused(values, name) | options.unused(self.method, named))
+        refuse_unused(
+            named,
+            SAMPLERS.unused(values, name) | options.unused(self.method, named, self.spec.block),
+        )
         return options
 
     def templates(
         self, prompts: Iterable[Prompt], options: SampleOptions, names: Sequence[str] | None = None
-    ) -> Rows:
+    ) -> list[Template]:
         return self.codec.templates(
-            prompts, options.length, infills=self.method.infills, names=names
+            prompts,
+            options.length,
+            infills=self.method.infills,
+            names=names,
+            extends=self.spec.extends,
         )
 
     def solve(self, puzzles: Iterable[str], **options: Any) -> list[str]:
@@ -134,11 +147,14 @@ class LanguageModel:
         batch_size = parsing.convert(Positive | None, batch_size, "batch_size")
         return scoring.score(self, texts, prompts, draws, seed, batch_size)
 
-    def logits(self, noisy: ArrayLike, alpha: ArrayLike | None = None) -> Float[Array, "b l v"]:
+    def logits(
+        self, noisy: ArrayLike, alpha: ArrayLike | None = None, clean: ArrayLike | None = None
+    ) -> Float[Array, "b l v"]:
         """The backbone's output for the method's own input, at signal levels of shape [batch].
 
         S-FLM takes points [batch, length, width]; FLM and CANDI take noisy one-hot vectors
         [batch, length, vocabulary]; the others take ids [batch, length]. AR needs no alpha.
+        Under `model.block`, each block follows the ids before it in `clean` [batch, length].
         It works under `jit`, `grad`, `jvp` and `vmap`.
         """
         noisy = self._checked(noisy, "noisy")
@@ -147,8 +163,18 @@ class LanguageModel:
         alpha = jnp.asarray(1 if alpha is None else alpha, jnp.float32)
         if alpha.shape not in ((), noisy.shape[:1]):
             raise UserError(f"alpha has shape {alpha.shape}; it should be ({len(noisy)},).")
+        block, length = self.spec.block, noisy.shape[1]
+        if clean is not None:
+            if not block or length % block:
+                raise UserError("`clean` is for a model with model.block, and whole blocks of it.")
+            clean = self._checked(clean, "clean", noisy.shape[:2], ids=True)
+        elif block and length > block:
+            raise UserError(
+                f"This model reads blocks of {block} positions, each after the clean text before "
+                "it. Give that text's ids as `clean`."
+            )
         with self.computing():
-            return _logits(self.method, self.net, noisy, jnp.broadcast_to(alpha, len(noisy)))
+            return _logits(self.method, self.net, noisy, jnp.broadcast_to(alpha, len(noisy)), clean)
 
     def fill(
         self,
@@ -159,53 +185,27 @@ class LanguageModel:
     ) -> Samples:
         """Generates the FREE positions of the rows."""
         used = [row if isinstance(row, Template) else Template(row) for row in rows]
-        length = len(used[0].row) if used else options.length or self.codec.length
-        given = np.array([template.row for template in used], np.int32).reshape(-1, length)
         if initial is not None:
             if self.net.network.wiring.causal:
                 raise UserError("This method starts from no noise, so it takes no `initial`.")
-            initial = np.asarray(self._checked(initial, "initial", given.shape))
-        integrate = functools.partial(self._integrate, given, options, initial, trajectory)
-        tokens, passes, frames = integrate(np.arange(len(used)))
-        retries = [template.retry(row) for template, row in zip(used, tokens, strict=True)]
-        if again := [i for i, retry in enumerate(retries) if retry]:
-            used = [retry or template for retry, template in zip(retries, used, strict=True)]
-            given[again] = [used[i].row for i in again]
-            tokens[again], more_passes, new_frames = integrate(np.array(again))
-            passes[again] += more_passes
-            for old, new in zip(frames or (), new_frames or (), strict=True):
-                old[again] = new
-        if (tokens == FREE).any():
+            length = max((len(x.row) for x in used), default=options.length or self.codec.length)
+            if length > self.codec.length:
+                raise UserError(f"`initial` takes samples of at most {self.codec.length} tokens.")
+            initial = np.asarray(self._checked(initial, "initial", (len(used), length)))
+        writer = Writer(self, options, trajectory)
+        written = writer.write_each(used, range(len(used)), initial)
+        retries = {i: x for i, old in enumerate(used) if (x := old.retry(written[i].tokens))}
+        used = [retries.get(i, template) for i, template in enumerate(used)]
+        for i, again in writer.write_each(used, retries, initial).items():
+            written[i] = again._replace(passes=again.passes + written[i].passes)
+        results = [written[i] for i in range(len(used))]
+        if any((result.tokens == FREE).any() for result in results):
             raise UserError("The sampler ended before it had written every position.")
-        text = list(map(self.codec.text, used, tokens))
-        return Samples(text, tokens, passes, frames, given, self.codec, used)
-
-    def _integrate(
-        self,
-        rows: Int[np.ndarray, "b l"],
-        options: SampleOptions,
-        initial: np.ndarray | None,
-        trajectory: bool,
-        chosen: Int[np.ndarray, " n"],
-    ) -> tuple[np.ndarray, np.ndarray, Any]:
-        """The tokens, passes and frames of the chosen rows."""
-        net, parts = self.net, []
-        if options.schedule == "base":
-            net = dataclasses.replace(net, schedule_table=None)
-        integrate = functools.partial(samplers.integrate, options.sampler, self.method, net)
-        for among_chosen, real in self.batches(len(chosen), rows.shape[1], options.batch_size):
-            index = chosen[among_chosen].astype(np.int32)
-            batch = (index, rows[index], None if initial is None else initial[index])
-            with self.computing():
-                places, template, first = sharding.put_batch(batch, self.mesh)
-                keys = randomness.seeded_keys(np.uint32(options.seed), places)
-                out = integrate(
-                    template, keys, options.steps, options.decoding(), first, trajectory
-                )
-            fetched = jax.tree.map(sharding.fetch, (out.tokens, out.passes, out.frames))
-            parts.append(jax.tree.map(operator.itemgetter(real), fetched))
-        empty = [(rows, np.zeros(0, int), None)]
-        return jax.tree.map(lambda *x: np.concatenate(x), *parts or empty)
+        text = [self.codec.text(x, result.tokens) for x, result in zip(used, results, strict=True)]
+        given = [Written(np.asarray(x.row, np.int32), np.zeros((), int), None) for x in used]
+        return Samples(
+            text, *writer.stacked(results), writer.stacked(given).tokens, self.codec, used
+        )
 
     def batches(
         self, count: int, length: int, most: int | None
@@ -226,9 +226,11 @@ class LanguageModel:
             index = np.arange(start, start + size, dtype=np.int32)
             yield np.minimum(index, count - 1), index < count
 
-    def _checked(self, noisy: ArrayLike, name: str, leading: tuple[int, ...] = ()) -> Any:
+    def _checked(
+        self, noisy: ArrayLike, name: str, leading: tuple[int, ...] = (), ids: bool = False
+    ) -> Any:
         array: Any = noisy if isinstance(noisy, jax.core.Tracer) else np.asarray(noisy)
-        last = self.method.noisy_shape(self.net.network)
+        last = () if ids else self.method.noisy_shape(self.net.network)
         if array.ndim < 2 or array.shape != (leading or array.shape[:2]) + last:
             wanted = ", ".join(map(str, (leading or ("batch", "length")) + last))
             raise UserError(f"{name} has shape {array.shape}; it should be ({wanted}).")
@@ -242,8 +244,12 @@ class LanguageModel:
 
 
 @devices.jit(static_argnames="method")
-def _logits(method: Method, net: Net, noisy: Array, alpha: Array) -> Float[Array, "b l v"]:
-    return method.logits(net, noisy, alpha)
+def _logits(
+    method: Method, net: Net, noisy: Array, alpha: Array, clean: Array | None
+) -> Float[Array, "b l v"]:
+    if clean is None:
+        return method.logits(net, noisy, alpha)
+    return blocks.logits(method, net, noisy, alpha, clean)
 
 
 def load(

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sflm_jax import randomness
 from sflm_jax.errors import UserError
+from sflm_jax.methods import blocks
 from sflm_jax.methods.base import Method, Scoring
 from sflm_jax.nets import Net
 from sflm_jax.runtime import devices, sharding
@@ -33,6 +34,9 @@ class Rows(NamedTuple):
     tokens: Int[np.ndarray, "n l"]
     given: Bool[np.ndarray, "n l"]
     scored: Bool[np.ndarray, "n l"]
+    # The scored positions whose terms are summed. The others hold a fixed token, such as BOS, under
+    # the usual noise: a model that never saw a prompt can be thrown far off by a clean one.
+    counted: Bool[np.ndarray, "n l"]
 
 
 def score(
@@ -52,11 +56,13 @@ def score(
     for number, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
         try:
             ids, given = _token_ids(lm.codec, text, prompt)
-            given = max(given, lm.net.network.wiring.causal)  # AR does not predict its first token.
+            given = max(given, lm.spec.left_to_right)  # It does not predict its first token.
             for part, (row, start) in enumerate(
                 _windows(lm.codec, ids, given, isinstance(text, str))
             ):
-                by_length[_padded_length(lm.codec, len(row))].append((number, part, row, start))
+                by_length[_padded_length(lm.codec, len(row), lm.spec.block or 1)].append(
+                    (number, part, row, start)
+                )
         except UserError as error:
             raise UserError(f"Text {number}: {error}") from None
 
@@ -71,7 +77,12 @@ def score(
         owners, parts, ids, starts = zip(*windows, strict=True)
         given_mask = np.arange(length) < np.array(starts)[:, None]
         scored = ~given_mask & (np.arange(length) < np.array(list(map(len, ids)))[:, None])
-        rows = Rows(np.stack([np.pad(x, (0, length - len(x))) for x in ids]), given_mask, scored)
+        tokens = np.stack([np.pad(x, (0, length - len(x))) for x in ids])
+        is_bare = [
+            x == 1 and isinstance(texts[n], str) for n, x in zip(owners, starts, strict=True)
+        ]
+        bos = given_mask & np.array(is_bare)[:, None]  # Of a string without a prompt.
+        rows = Rows(tokens, given_mask & ~bos, scored | bos, scored)
         which, draw = np.divmod(np.arange(len(windows) * draws), draws)
         streams = np.stack([np.array(owners)[which], np.array(parts)[which], draw], 1)
         nats = estimate(lm, rows, which, streams, draw % strata, strata, seed, batch_size)
@@ -103,8 +114,8 @@ def estimate(
     """
     found = []
     for index, real in lm.batches(len(which), rows.tokens.shape[1], batch_size):
-        tokens, given, scored = (x[which[index]] for x in rows)
-        batch = (np.int32(streams[index]), np.int32(strata[index]), np.int32(tokens), given, scored)
+        tokens, *masks = (x[which[index]] for x in rows)
+        batch = (np.int32(streams[index]), np.int32(strata[index]), np.int32(tokens), *masks)
         with lm.computing():
             nats = _draw(
                 lm.method, lm.net, np.uint32(seed), count, *sharding.put_batch(batch, lm.mesh)
@@ -122,7 +133,9 @@ def _draw(
         keys = randomness.fold_each(keys, numbers)
     time_keys, keys = randomness.split(keys)
     quantile = (strata + randomness.uniform(time_keys)) / count
-    return method.nll_bound(net, Scoring(keys, quantile, *rows)).sum(1)
+    tokens, given, scored, counted = rows
+    terms = blocks.nll_bound(method, net, Scoring(keys, quantile, tokens, given, scored))
+    return (terms * method.scored(counted)).sum(1)
 
 
 def _listed(values: Any, name: str) -> list[Any]:
@@ -138,7 +151,10 @@ def _token_ids(codec: Codec, text: Any, prompt: Any) -> tuple[np.ndarray, int]:
             raise UserError(f"Its prompt {prompt!r:.40} must be a string with which it starts.")
         listed, given = codec.encode_scored(text, prompt or "")
         return np.array(listed, np.int32), given
-    ids, start = np.asarray(text), np.asarray(() if prompt is None else prompt)
+    try:
+        ids, start = np.asarray(text), np.asarray(() if prompt is None else prompt)
+    except ValueError:
+        raise UserError("It and its prompt must be strings, or flat lists of token ids.") from None
     size = codec.vocabulary.size
     is_ids = ids.ndim == 1 and (not ids.size or ids.dtype.kind in "iu")
     if not (is_ids and ((ids >= 0) & (ids < size)).all()):
@@ -173,8 +189,9 @@ def _windows(
         done += new
 
 
-def _padded_length(codec: Codec, tokens: int) -> int:
+def _padded_length(codec: Codec, tokens: int, block: int) -> int:
     """A power of two with room after the text, so that few shapes are compiled."""
     if codec.needs_prompt:
         return codec.length
-    return min(max(1 << tokens.bit_length(), _SHORTEST_ROW), codec.length)
+    length = max(1 << tokens.bit_length(), _SHORTEST_ROW)
+    return min(length + -length % block, codec.length)

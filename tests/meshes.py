@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from sflm_jax import samplers
+from sflm_jax import samplers, storage
 from sflm_jax.commands import config
+from sflm_jax.model import LanguageModel
 from sflm_jax.nets import Net
 from sflm_jax.runtime import devices, platforms, sharding
 from sflm_jax.tokens import FREE
@@ -29,9 +30,9 @@ rng = np.random.default_rng(0)
 TOKENS, MASK = rng.integers(256, size=(4, 7), dtype=np.int32), np.arange(7) >= np.c_[1:5]
 
 
-def make_plan(method, backbone, count, precision="float32", **axes):
+def make_plan(method, backbone, count, precision="float32", more=(), **axes):
     chosen = {"method.name": method, "model.backbone": backbone, "model.precision": precision}
-    settings = config.resolve(SMALL, chosen, {"method.sflm.adaptive": False})
+    settings = config.resolve(SMALL, chosen, {"method.sflm.adaptive": False}, dict(more))
     spec = settings.spec(settings.task.codec())
     # With plain SGD, a weight's change is its gradient.
     trainer = Trainer(
@@ -71,6 +72,38 @@ def compare(method, backbone):
     print("equal:", method, backbone)
 
 
+def compare_blocks():
+    """Training, scoring and writing, with every option of the recipe for text."""
+    more, found = {"recipe": "best", "data.length": 8, "data.task": "text"}, []
+    tokens = np.pad(TOKENS, [(0, 0), (1, 0)])
+    for plan in (
+        make_plan("sflm", "dit", 1, more=more),
+        make_plan("sflm", "dit", 8, more=more, fsdp=2, tensor=2),
+    ):
+        settings = config.resolve(SMALL, more)
+        spec, trainer = settings.spec(settings.task.codec()), plan.trainer
+        random = np.random.default_rng(1)
+        params = jax.tree.map(
+            lambda x, r=random: np.float32(0.3 * r.normal(size=x.shape)), spec.param_shapes()
+        )
+        stored = storage.StoredModel(
+            spec=spec, params=params, schedule_table=None, weights="raw", step=0
+        )
+        lm = LanguageModel(stored, plan.mesh)
+
+        def step(params, tokens, trainer=trainer):
+            state = trainer.initial_state(0, params)
+            return trainer.step(state, 0, tokens, tokens >= 0, tokens[:, 0] > 0)[0].params
+
+        with lm.computing():
+            stepped = jax.jit(step)(lm.net.params, sharding.put_batch(tokens, plan.mesh))
+        written = lm.generate(["a", ""], steps=2, length=12).tokens
+        found.append(jax.tree.leaves((stepped, lm.score(tokens, draws=2).log_prob, written)))
+    for a, b in zip(*found, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=False)
+    print("equal: blocks")
+
+
 def check_sums(backbone):
     """Without a tensor axis, all that devices sum is gradients and metrics."""
     with platforms.targeting("gpu"), tempfile.TemporaryDirectory() as folder:
@@ -89,3 +122,4 @@ for backbone in ("dit", "sarch"):
     check_sums(backbone)
 for method, backbone in BACKBONES.items():
     compare(method, backbone)
+compare_blocks()

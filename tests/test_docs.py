@@ -18,6 +18,7 @@ from sflm_jax import main, sweep
 from sflm_jax.commands.jobs import Job
 from sflm_jax.commands.train import train
 from sflm_jax.options import parsing
+from sflm_jax.tasks import TASKS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -61,7 +62,9 @@ def commands(program):
                 yield shlex.split(command.removeprefix(program), comments=True)
 
 
-TINY_TEXT = TINY | {"data.length": 48}
+TINY_TEXT = {key: x for key, x in TINY.items() if key not in TASKS["text"].best} | {
+    "data.length": 48
+}
 TINY_SUDOKU = {key: value for key, value in TINY.items() if key != "data.length"}
 TINY_SUDOKU |= {"data.sudoku.train_puzzles": 8, "data.sudoku.validation_puzzles": 2}
 TINY_SUDOKU |= {"sample.count": 2}  # As many as are scored, so that one compiled sampler does both.

@@ -30,6 +30,7 @@ WIDTH, COUNT = 32, 40_000
 class Frame:
     vocabulary = Vocabulary(size=3, bos=0)
     settings = types.SimpleNamespace(width=WIDTH)
+    wiring = types.SimpleNamespace(block=None)
 
 
 def posterior(prior, log_likelihood, own=True):
@@ -41,7 +42,7 @@ def posterior(prior, log_likelihood, own=True):
 class ExactSphere(methods.SFLM):
     def denoise(self, net, noisy, alpha):
         angle = jnp.arccos(jnp.clip(noisy.z @ net.table.T, -1 + 1e-7, 1 - 1e-7))
-        start = angle / (1 - alpha[:, None, None])
+        start = angle / (1 - self.levels(net, alpha, 2)[..., None])
         density = (WIDTH - 2) * jnp.log(jnp.abs(jnp.sin(start) / jnp.sin(angle)) + 1e-9)
         return posterior(net.params, jnp.where(start < np.pi, density, -1e3))
 
@@ -67,6 +68,7 @@ class ExactGaussian(methods.FLM):
 UNIT = sphere.uniform(jax.random.key(0), (3, WIDTH))
 EXACT = {
     "sflm": (ExactSphere(truncation=None), UNIT),
+    "staggered": (ExactSphere(truncation=None, stagger=0.7), UNIT),
     "mdlm": (ExactMasked(), np.eye(4)),
     "duo": (ExactUniform(), np.eye(3)),
     "flm": (ExactGaussian(), np.eye(3)),
@@ -194,7 +196,7 @@ def evaluate_noisy(writer, few_draws, monkeypatch):
         def noisy(lm, rows, which, streams, strata, count, seed, batch_size):
             drawn.extend(map(tuple, streams.tolist()))
             level = (strata + random.uniform(size=len(which))) / count
-            return rows.scored.sum(1)[which] * (4 * level + 0.4 * random.normal(size=len(which)))
+            return rows.counted.sum(1)[which] * (4 * level + 0.4 * random.normal(size=len(which)))
 
         drawn, random = [], np.random.default_rng(seed)
         monkeypatch.setattr(scoring, "estimate", noisy)
@@ -212,7 +214,7 @@ def test_an_evaluation_of_any_size_draws_until_it_is_precise(evaluate_noisy, exa
     found = [evaluate_noisy(examples, 64, seed) for seed in range(40)]
     assert all(6000 < x["draws"] * examples < 9000 for x in found)  # (0.4 / 0.005)^2 is 6,400.
     assert np.std([math.log(x["perplexity_bound"]) for x in found]) == pytest.approx(0.005, rel=0.3)
-    truth = 2 * 6 / 4 / math.log(2)  # Six tokens have four bytes.
+    truth = 2 / math.log(2)  # The four bytes are scored, and not the BOS and EOS around them.
     assert sum(x["bits_per_byte_low"] < truth < x["bits_per_byte_high"] for x in found) >= 35
     assert all(x["bits_per_byte_high"] - x["bits_per_byte"] > 0.003 * truth for x in found)
     assert "eval.draws" not in figures.summary(found[0])
@@ -240,8 +242,7 @@ def test_a_text_run_leads_with_bits_a_byte(tmp_path, capsys):
     lm = sflm_jax.train("text", tmp_path / "run", flags)
     interim, last = (line for line in logged(tmp_path / "run") if "bits_per_byte" in line)
     assert (interim["draws"], last["draws"]) == (2, 5)
-    # An example has 16 tokens, of which 14 are bytes.
-    assert last["bits_per_byte"] == pytest.approx(math.log2(last["perplexity_bound"]) * 16 / 14)
+    assert last["bits_per_byte"] == pytest.approx(math.log2(last["perplexity_bound"]))
     out, err = capsys.readouterr()
     headline = f"Step 12: bits per byte {last['bits_per_byte']:.3f} ("
     assert headline in out and headline in (tmp_path / "run/report.html").read_text()

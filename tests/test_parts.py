@@ -59,17 +59,17 @@ def test_a_subclass_starts_from_its_parents_settings():
     methods.register("mine", Mine)
     methods.register("yours", type("Yours", (Mine,), {}))
     parent = vars(settings("text").method)
-    assert parent["self_conditioning"] == 0.9 and parent["adapt_after"] == 200
+    assert parent["stagger"] == 2 and parent["adapt_after"] == 200
     for config in ("text", naming("yours")):
         assert vars(settings(config, method__name="yours").method) == parent | {"strength": 1}
-    assert settings(naming("yours"), recipe="paper").method.self_conditioning == 0
+    assert settings(naming("yours"), recipe="paper").method.stagger == 0
     flagged = settings(naming("yours"), method__sflm__adapt_every=7, method__mine__strength=2)
     assert (flagged.method.adapt_every, flagged.method.strength) == (7, 2)
 
     config = naming("mine")
-    config.method.mine.self_conditioning = 0.0  # The class's default, which still counts as set.
-    assert settings(config).method.self_conditioning == 0
-    assert settings(config, method__name="sflm").method.self_conditioning == 0.9
+    config.method.mine.stagger = 0.0  # The class's default, which still counts as set.
+    assert settings(config).method.stagger == 0
+    assert settings(config, method__name="sflm").method.stagger == 2
 
 
 def test_a_subclass_keeps_a_default_that_it_changes():
@@ -100,7 +100,7 @@ def test_declaring_a_field_again_keeps_even_the_parents_own_default():
 
     methods.register("ablated", Ablated)
     samplers.register("half", Half)
-    found = settings(naming("ablated"), sample__name="half")
+    found = settings(naming("ablated", "quickstart"), sample__name="half")
     assert found.method.self_conditioning == 0 and found.sample.sampler == Half(settle=0.99)
 
 

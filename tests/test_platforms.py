@@ -35,7 +35,7 @@ def test_the_full_size_step_and_sampler_lower_with_fused_attention_on_eight_devi
 @pytest.mark.slow
 def test_every_method_steps_and_samples_alike_on_eight_devices_and_sums_in_float32():
     output = finish(start(module="tests.meshes", devices=8))
-    assert output.count("equal:") == 6 and output.count("summed in float32:") == 2
+    assert output.count("equal:") == 7 and output.count("summed in float32:") == 2
 
 
 @pytest.mark.slow

@@ -82,6 +82,7 @@ def test_the_papers_configs_stay_the_papers_until_one_flag(name):
     assert paper.values == Job(config=name, overrides={"recipe": "paper"}).settings().values
     best = Job(config=name, overrides={"sample.commit": 0.9, "recipe": "best"}).settings()
     assert (best.optimizer.name, best.sample.sampler.commit) == ("muon", 0.9)
-    assert best.method.self_conditioning > 0 and best.task == paper.task
+    assert best.method.posterior_input if name == "owt" else best.method.self_conditioning > 0
+    assert best.task == paper.task
     with pytest.raises(UserError, match="no recipe 'bset'"):
         config.resolve({"recipe": "bset"})

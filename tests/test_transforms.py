@@ -314,10 +314,10 @@ def test_declarations_take_effect_or_are_refused():
 @pytest.mark.slow
 def test_only_a_backbone_that_masks_and_caches_serves_an_autoregressive_method():
     causal = {"causal": True, "conditioned": False}
-    assert build(Mixer, wiring=causal, mixing="attention").size()
+    assert build(Mixer, wiring=causal, mixing="attention").param_shapes()
     for mixing in ("same", "causal"):  # One looks ahead; the other has no cache.
         with pytest.raises(UserError, match="autoregressive"):
-            build(Mixer, wiring=causal, mixing=mixing).size()
+            build(Mixer, wiring=causal, mixing=mixing).param_shapes()
 
 
 def test_a_subclass_of_a_standard_backbone_is_not_assumed_to_be_standard():

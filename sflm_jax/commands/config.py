@@ -62,11 +62,15 @@ def _assigned(group: ml_collections.ConfigDict) -> dict[str, Any]:
 
 
 def default_config(
-    base: Config | None = None, recipe: str | None = None
+    base: Config | None = None, recipe: str | None = None, task: str | None = None
 ) -> ml_collections.ConfigDict:
-    """Every key at its default, or as another config has it. Locked, so a misspelt key fails."""
+    """Every key at its default, or as another config has it. Locked, so a misspelt key fails.
+
+    The recipe "best" is the winner for the `task`, or for the base's.
+    """
     values, named = ({}, {}) if base is None else read_config(base)
-    values = defaults() | values | recipes.expand({"recipe": recipe})
+    values = values | ({TASKS.key: task} if task else {})
+    values = defaults() | values | recipes.expand({"recipe": recipe}, best=best_for(values))
     return _tracked(parsing.unflatten(values), parsing.unflatten(named)).lock()
 
 
@@ -101,15 +105,16 @@ def _values(config: ml_collections.ConfigDict) -> ConfigValues:
     else:
         usual = defaults()
         named = {key: x for key, x in values.items() if x != usual.get(key, ...)}
-    return ConfigValues(values | recipes.expand(named), named)
+    return ConfigValues(values | recipes.expand(named, best=best_for(values)), named)
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Nested or dotted values by dotted key, with what they imply. Later layers win."""
     known = [*defaults(), "recipe"]
     merged: dict[str, Any] = {}
+    best = best_for({key: x for layer in layers for key, x in parsing.flatten(layer).items()})
     for layer in layers:
-        values = recipes.expand(layer)
+        values = recipes.expand(layer, best=best)
         # A run may name a part that is not registered now. That is an error only if it is chosen.
         absent = tuple(
             f"{kind.group}.{values[kind.key]}."
@@ -119,6 +124,11 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
         parsing.check_keys((key for key in values if not key.startswith(absent)), known)
         merged |= passed_on(values)
     return merged
+
+
+def best_for(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What the task that these values name changes in the recipe "best"."""
+    return getattr(TASKS.get(str(values.get(TASKS.key))), "best", {})
 
 
 def passed_on(values: dict[str, Any]) -> dict[str, Any]:

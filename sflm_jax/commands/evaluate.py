@@ -40,7 +40,9 @@ def evaluate(
     held_out = trained.held_out(lm) if needs_data else None
     if task.problem_file:
         trained.recover_hashes(lm)
-    evaluator = Evaluator(settings.eval, task, settings.sample, lm.codec, lm.provenance, held_out)
+    evaluator = Evaluator(
+        settings.eval, task, settings.sample, lm.codec, lm.provenance, held_out, lm.spec.extends
+    )
     hosts.wait_for_hosts()
     result, scored = evaluator(lm), evaluator.scored
     if not result.metrics:

@@ -15,14 +15,15 @@ from sflm_jax import storage, tasks
 from sflm_jax.commands import unused
 from sflm_jax.commands.config import Config, ConfigValues, merge, read_config, with_length
 from sflm_jax.errors import UserError
-from sflm_jax.options import parsing
+from sflm_jax.options import parsing, recipes
+from sflm_jax.options.moved import former_defaults
 from sflm_jax.options.parts import refuse_unused
 from sflm_jax.runtime import paths
 from sflm_jax.storage import StoredModel, checkpoints
 from sflm_jax.storage.spec import GROUPS
 from sflm_jax.tasks.prepared import PreparedData
 from sflm_jax.training.settings import Settings
-from sflm_jax.training.workdir import saved_settings
+from sflm_jax.training.workdir import defaults_version, saved_settings
 
 Overrides = Mapping[str, Any]
 """Dotted keys and their values, as in {"train.steps": 100}."""
@@ -66,20 +67,30 @@ class Job:
         first, named = self.configured
         if self.config is None and not (first := saved_settings(self.folder) or {}):
             raise UserError(f"{self.folder} holds no run to resume. Name a --config.")
-        values = merge(first, self.flags)
+        former = self._former_defaults(merge(first, self.flags))
+        values = merge(first, self.flags, former)
         if self.config is not None and (source := Settings(values).train.init_from):
             # To fine-tune, the source supplies the model's settings that the user does not name.
             kept = {key: value for key, value in named.items() if key.startswith(GROUPS)}
-            values = merge(first, self.read_model(source).spec.for_relatives(), kept, self.flags)
+            values = merge(
+                first, self.read_model(source).spec.for_relatives(), kept, self.flags, former
+            )
         self.refuse_unused(values)
         for key, value in (settings := Settings(values)).overridden.items():
             message = "Using %s=%s, as %s can only continue a prefix."
-            logging.getLogger(__name__).warning(message, key, value, settings.method_name)
+            logging.getLogger(__name__).warning(message, key, value, settings.writer)
         return (
             with_length(settings, self._length(settings))
             if settings.task.needs_length
             else settings
         )
+
+    def _former_defaults(self, values: dict[str, Any]) -> dict[str, Any]:
+        if self.config is None or not self.has_folder or not (saved := saved_settings(self.folder)):
+            return {}
+        named = self.configured.named | self.flags
+        named = named if named.get("recipe") == "best" else recipes.expand(named)
+        return former_defaults(defaults_version(self.folder), parsing.flatten(saved), values, named)
 
     def _length(self, settings: Settings) -> int:
         """The length that the run or its source has already, or else what the data needs."""

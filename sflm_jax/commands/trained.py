@@ -7,7 +7,7 @@ from typing import Any
 
 from sflm_jax import storage
 from sflm_jax.commands import unused
-from sflm_jax.commands.config import merge, passed_on, resolve, with_length
+from sflm_jax.commands.config import best_for, merge, passed_on, resolve, with_length
 from sflm_jax.commands.jobs import Job
 from sflm_jax.errors import UserError
 from sflm_jax.methods import METHODS
@@ -42,7 +42,7 @@ class Trained:
         latest = parsing.flatten({} if model else saved_settings(job.folder) or {})
         if not model:
             configured = {k: x for k, x in configured.items() if k.startswith(("sample.", "eval."))}
-        flags = recipes.expand(job.flags, only="sample.")  # The weights are trained already.
+        flags = job.flags
         if ema is None:
             wanted = (latest | configured | flags).get("sample.ema", True)
             ema = parsing.convert(bool, wanted, "sample.ema")
@@ -50,10 +50,12 @@ class Trained:
             stored, ema_named = _as_stored(model), "sample.ema" in named | flags
             if ema_named and ema != (model.weights == "ema"):
                 raise UserError(f"{model} is loaded already. Pass ema={ema} to sflm_jax.load.")
-            flags |= {"sample.ema": model.weights == "ema"}
+            flags = flags | {"sample.ema": model.weights == "ema"}
         else:
             stored = storage.read_model(self.source, ema=ema)
         own, codec = stored.spec.for_relatives(), stored.spec.codec
+        # The weights are trained already, so a recipe sets only the sampler.
+        flags = recipes.expand(flags, "sample.", best_for({TASKS.key: codec.task}))
         run = {"data.task": codec.task} | (latest or stored.settings)
         given = [*(latest or stored.settings), *configured, *flags]
         self._knows_data = any(map(_names_data, given))

@@ -28,9 +28,17 @@ def by_parts(values: Mapping[str, Any], named: Collection[str]) -> Unused:
         unused |= kind.unused(values, settings.values[kind.key] or own)
     unused |= METHODS.by_key(settings.method_name, method.unused())
     unused |= TASKS.by_key(task, settings.task.unused(training=True))
-    unused |= settings.sample.unused(method, named)
+    unused |= settings.sample.unused(method, named, settings.block)
+    if settings.block:
+        unused |= METHODS.by_key(
+            settings.method_name, {"stagger_period": "the order spans a block"}
+        )
+    if settings.model.block and not settings.block:
+        unused["model.block"] = f"{settings.method_name} has no form in blocks"
+    if settings.model.unigram_start and not settings.has_fresh_bias:
+        unused["model.unigram_start"] = "the head has no bias, or comes from train.init_from"
     for key, value in settings.overridden.items():
-        unused[key] = f"{settings.method_name} continues only prefixes, so it needs {key}={value}"
+        unused[key] = f"{settings.writer} continues only prefixes, so it needs {key}={value}"
     has_bits = settings.eval.validation and settings.task.codec_class.count_bytes
     if settings.eval.draws and not (has_bits and method.likelihood == "bound"):
         unused["eval.draws"] = "this evaluation draws no bound on bits a byte"
@@ -61,7 +69,7 @@ def check_model_changes(
             )
             return [*found, sample(options.steps, options.decoding()).tokens] if samples else found
 
-        tokens, keys = jnp.zeros((1, spec.codec.length), int), jax.random.key(0)[None]
+        tokens, keys = jnp.zeros((1, spec.block or spec.codec.length), int), jax.random.key(0)[None]
         return jax.jit(work).lower(lm.net.params, lm.net.schedule_table, tokens, keys).as_text()
 
     reason = "it changes nothing that this mode computes"

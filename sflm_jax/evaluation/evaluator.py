@@ -27,7 +27,7 @@ class EvalSettings:
     every: Positive | None = None  # Steps between evaluations. There is always one at the end.
     examples: Positive | None = None  # At most this many examples or problems.
     validation: bool = True  # Whether to compute the loss on the held-out data.
-    draws: NonNegative = 64  # For bits a byte: the most passes for an example. 0 leaves it out.
+    draws: NonNegative = 64  # For bits a byte: the most passes over the set. 0 leaves it out.
     metrics: tuple[str, ...] = ()  # Names given to `evaluation.register`.
 
     def needs_data(self, task: Task) -> bool:
@@ -45,13 +45,14 @@ class Evaluator:
         codec: Codec,
         provenance: Provenance,
         held_out: HeldOut | None,
+        extends: bool = False,
     ) -> None:
         self.settings, self.task, self.options = settings, task, options
         self.scored: list[Scored] = []
         self.losses: ExampleLosses | None = None  # From the latest call.
         self._left_out: dict[str, int] = {}
         self._held_out = None
-        length = codec.sample_length(options.length)
+        length = codec.sample_length(options.length, extends)
         for name in settings.metrics:
             metrics.check_registered(name)
         if held_out is not None and settings.needs_data(task):
@@ -95,6 +96,8 @@ class Evaluator:
             draws = min(self.settings.draws, _INTERIM_DRAWS) if interim else self.settings.draws
             if draws and lm.method.likelihood and lm.codec.count_bytes:
                 found |= held_out_likelihood(lm, self._held_out, draws, seed, batch_size)
+                if interim:  # It is meant to be rough, and its interval shows that.
+                    found.pop("bound_standard_error", None)
         for name in self.settings.metrics:
             if name in {*found, "step", "loss"}:
                 raise UserError(f"A metric named {name} exists already. Register yours as another.")

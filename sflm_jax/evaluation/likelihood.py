@@ -48,10 +48,10 @@ def held_out_likelihood(
         nats = np.zeros(strata.shape)
         for start in range(0, count, _ROWS_AT_ONCE):
             some = np.arange(start, min(start + _ROWS_AT_ONCE, count))
-            batch = split.take(some)
-            tokens[some] = np.asarray(lm.method.scored(jnp.asarray(batch.mask))).sum(1)
-            sizes[some] = lm.codec.count_bytes(batch)
-            rows = scoring.Rows(batch.tokens, ~batch.mask, batch.mask)
+            text = lm.codec.text_of(batch := split.take(some))
+            tokens[some] = np.asarray(lm.method.scored(jnp.asarray(text.mask))).sum(1)
+            sizes[some] = lm.codec.count_bytes(text)
+            rows = scoring.Rows(batch.tokens, ~batch.mask, batch.mask, text.mask)
             for first in bands[::each]:  # A round at a time, so that one shape is compiled.
                 band, example = (x.ravel() for x in np.meshgrid(bands[first:][:each], some))
                 streams, levels = np.stack([example, done * each + band], 1), strata[band, example]

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from sflm_jax import randomness
 from sflm_jax.inputs.splits import Split
+from sflm_jax.methods import blocks
 from sflm_jax.methods.base import Mask, Method, Tokens
 from sflm_jax.model import LanguageModel
 from sflm_jax.nets import Net
@@ -52,5 +53,5 @@ def _losses(
 ) -> tuple[Array, Array, Array]:
     net = dataclasses.replace(net, schedule_table=None)
     keys, alphas = method.draw_alphas(net, randomness.seeded_keys(seed, strata), strata, count)
-    loss = method.denoising_loss(net, keys, tokens, mask, alphas)
+    loss = blocks.denoising_loss(method, net, keys, tokens, mask, alphas)
     return alphas, loss.by_position.sum(1), method.scored(mask).sum(1)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from sflm_jax import vocab
 from sflm_jax.methods.base import Alpha, Mask, Method, Scoring, Step, Tokens, Vectors, with_mask_row
 from sflm_jax.nets import Net, Wiring
-from sflm_jax.nets.attention import Cache
+from sflm_jax.nets.cache import Cache
 from sflm_jax.randomness import Keys
 from sflm_jax.tokens import FREE, Vocabulary
 

@@ -91,6 +91,9 @@ class Scoring(NamedTuple):
     tokens: Tokens
     given: Mask
     scored: Mask
+    # Under `model.block`: hidden states that predict each token from the true ones before it. They
+    # are for control variates, and a model that read them would cheat.
+    predictions: Vectors | None = None
 
     def level(self, end: float) -> tuple[Alpha, Bool[Array, " b"], Alpha]:
         """For an integral from 0 to `end` plus a term at `end`, which gets a quarter of the draws.
@@ -115,6 +118,7 @@ class Method:
     has_velocity: ClassVar[bool] = True  # Whether its step reads `step.decoding.velocity`.
     reads_teacher: ClassVar[bool] = False
     likelihood: ClassVar[str | None] = None  # What `nll_bound` gives: "exact", or a "bound".
+    takes_blocks: ClassVar[bool] = False  # Whether `model.block` applies. See `clean_input`.
 
     named_schedule: schedules.Schedule | None = None  # That of `schedule.name`.
 
@@ -132,8 +136,17 @@ class Method:
         """Initial values of weights that are trained and saved as `net.params["method"]`."""
         return {}
 
+    def option_weights(self, key: PRNGKeyArray, network: Network) -> Params:
+        """Like `own_weights`, for a built-in method's options, so that subclasses keep them."""
+        return {}
+
+    def all_weights(self, key: PRNGKeyArray, network: Network) -> Params:
+        if not isinstance(own := self.own_weights(key, network), dict):
+            raise UserError(f"own_weights of {type(self).__name__} must return a dict of arrays.")
+        return self.option_weights(jax.random.fold_in(key, 1), network) | own
+
     def initial_params(self, key: PRNGKeyArray, network: Network) -> Params:
-        own = self.own_weights(jax.random.fold_in(key, 1), network)
+        own = self.all_weights(jax.random.fold_in(key, 1), network)
         return network.initial_params(key) | ({"method": own} if own else {})
 
     def wiring(self, vocabulary: Vocabulary) -> Wiring:
@@ -142,6 +155,10 @@ class Method:
     def denoise(self, net: Net, noisy: Noisy, alpha: Alpha) -> Vectors:
         """The hidden states for a noisy input."""
         return net(net.table[noisy], noise_level(alpha))
+
+    def clean_input(self, net: Net, tokens: Tokens) -> Vectors:
+        """Under `model.block`, the network's input for the finished text that blocks follow."""
+        return net.table[tokens]
 
     def encode(self, net: Net, noisy: Array, alpha: Alpha) -> Noisy:
         """Turns a noisy input, as the method's paper writes it, into the state kept here."""
@@ -153,7 +170,7 @@ class Method:
 
     def logits(self, net: Net, noisy: Array, alpha: Alpha) -> Float[Array, "b l v"]:
         """The backbone's raw output, with a column for every row of the table."""
-        kernel, bias = net.network.head_weights(net.params)
+        kernel, bias = net.network.whole_head(net.params)
         return self.denoise(net, self.encode(net, noisy, alpha), alpha) @ kernel + bias
 
     # Noise levels. `table` is the adaptive schedule's, if there is one.

@@ -27,6 +27,7 @@ def _mask_id(net: Net) -> int:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MDLM(Method):
     has_velocity = False
+    takes_blocks = True
     likelihood = "bound"
     perplexity_key = "perplexity_bound"
 

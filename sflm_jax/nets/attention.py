@@ -1,23 +1,15 @@
 """Attention with rotary positions and an optional key-value cache."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from sflm_jax.nets.cache import Cache, of_layer, positions, written
 from sflm_jax.nets.kernels import Heads, fused_kernel
 from sflm_jax.nets.settings import Wiring
 from sflm_jax.runtime import autodiff, sharding
-
-
-class Cache(NamedTuple):
-    """The keys and values of all positions before `position`, for a causal network."""
-
-    keys: Float[Array, "depth b heads length channels"]
-    values: Float[Array, "depth b heads length channels"]
-    position: Int[Array, ""]
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:
@@ -30,7 +22,8 @@ def split_heads(qkv: Float[Array, "b l 3*d"], heads: int, cache: Cache | None) -
     # Columns are ordered (head, q/k/v, channel), so that splitting them over devices splits heads.
     q, k, v = jnp.split(qkv.reshape(batch, length, heads, 6, -1), 3, 3)
     half = q.shape[-1]
-    angle = _positions(length, cache)[:, None, None, None] * 10000.0 ** (-jnp.arange(half) / half)
+    places = positions(batch, length, cache)[..., None, None, None]
+    angle = places * 10000.0 ** (-jnp.arange(half) / half)
     signs = jnp.array([[-1.0], [1.0]])
     # Computed once: fused into its consumers, each sine would be recomputed for every head.
     cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), signs * jnp.sin(angle)))
@@ -44,15 +37,20 @@ def attend(
     """softmax(scale q . k) v, with the heads joined."""
     batch, _, length, _ = q.shape
     q, k = q.astype(v.dtype), k.astype(v.dtype)
-    if cache is not None:
-        corner = (layer, 0, 0, cache.position, 0)
+    if cache is not None and wiring.causal:
         cache = cache._replace(
-            keys=jax.lax.dynamic_update_slice(cache.keys, k[None], corner),
-            values=jax.lax.dynamic_update_slice(cache.values, v[None], corner),
+            keys=written(cache.keys, k, layer, cache.position),
+            values=written(cache.values, v, layer, cache.position),
         )
-        k, v = cache.keys[layer], cache.values[layer]
-    plain = functools.partial(_plain, scale=scale, wiring=wiring, cache=cache)
-    if cache is None and (kernel := fused_kernel(v.dtype, length, v.shape[-1], wiring)):
+    plain = functools.partial(_plain, scale=scale, wiring=wiring)
+    if wiring.isolated:
+        mixed = v
+    elif cache is not None and not wiring.causal:
+        mixed = _after_prefix(q, k, v, scale, wiring, cache, layer)
+    elif cache is not None and not cache.is_spanned_by(batch, length):
+        k, v = of_layer(cache.keys, layer), of_layer(cache.values, layer)
+        mixed = plain(q, k, v, cache=cache)
+    elif kernel := fused_kernel(v.dtype, length, v.shape[-1], wiring):
         fused = functools.partial(kernel, scale=scale, wiring=wiring)
         # XLA cannot split a kernel, so each device gets its own examples and heads.
         mixed = sharding.on_own_heads(autodiff.with_fallback(fused, plain), q, k, v)
@@ -61,16 +59,43 @@ def attend(
     return mixed.swapaxes(1, 2).reshape(batch, length, -1), cache
 
 
-def _plain(
-    q: Heads, k: Heads, v: Heads, scale: float, wiring: Wiring, cache: Cache | None
-) -> Heads:
+def _scores(q: Heads, k: Heads, scale: float, wiring: Wiring) -> Float[Array, "b heads q k"]:
     scores = jnp.einsum("bhqc,bhkc->bhqk", q, k, preferred_element_type=jnp.float32)
-    scores = soft_cap(scores * scale, wiring.attention_cap)
+    return soft_cap(scores * scale, wiring.attention_cap)
+
+
+def _plain(
+    q: Heads, k: Heads, v: Heads, scale: float, wiring: Wiring, cache: Cache | None = None
+) -> Heads:
+    scores = _scores(q, k, scale, wiring)
     if wiring.causal:
-        visible = jnp.arange(k.shape[2]) <= _positions(q.shape[2], cache)[:, None]
+        visible = jnp.arange(k.shape[2]) <= positions(len(q), q.shape[2], cache).T
         scores = jnp.where(visible, scores, -jnp.inf)
     return jax.nn.softmax(scores).astype(v.dtype) @ v
 
 
-def _positions(length: int, cache: Cache | None) -> Int[Array, " l"]:
-    return jnp.arange(length) + (0 if cache is None else cache.position)
+def _after_prefix(
+    q: Heads, k: Heads, v: Heads, scale: float, wiring: Wiring, cache: Cache, layer: Array
+) -> Heads:
+    """Each row is a block. It attends to itself and to the cached positions before it."""
+    rows, heads, size, _ = q.shape
+    batch, blocks = cache.batch_size, rows // cache.batch_size
+    keys, values = of_layer(cache.keys, layer), of_layer(cache.values, layer)
+
+    def by_example(x: Array) -> Array:
+        joined = x.reshape(batch, blocks, heads, size, -1).swapaxes(1, 2)
+        return joined.reshape(batch, heads, blocks * size, -1)
+
+    def by_block(x: Array) -> Array:
+        apart = x.reshape(batch, heads, blocks, size, -1).swapaxes(1, 2)
+        return apart.reshape(rows, heads, size, -1)
+
+    starts = cache.position + jnp.arange(blocks * size) // size * size
+    visible = jnp.arange(keys.shape[2]) < starts[:, None]
+    earlier = jnp.where(visible, _scores(by_example(q), keys, scale, wiring), -jnp.inf)
+    own = by_example(_scores(q, k, scale, wiring))
+    peak = jax.lax.stop_gradient(jnp.maximum(earlier.max(-1), own.max(-1)))[..., None]
+    earlier, own = jnp.exp(earlier - peak), jnp.exp(own - peak)
+    total = earlier.sum(-1, keepdims=True) + own.sum(-1, keepdims=True)
+    mixed = by_block(earlier.astype(v.dtype) @ values) + by_block(own).astype(v.dtype) @ v
+    return (mixed / by_block(total)).astype(v.dtype)

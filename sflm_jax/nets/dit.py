@@ -3,7 +3,8 @@
 import flax.linen as nn
 from jaxtyping import Array, Int
 
-from sflm_jax.nets.attention import Cache, attend, split_heads
+from sflm_jax.nets.attention import attend, split_heads
+from sflm_jax.nets.cache import Cache
 from sflm_jax.nets.layers import Block, Context, Hidden, Norm, linear, modulation
 from sflm_jax.nets.network import Network
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sflm_jax import randomness
-from sflm_jax.nets.attention import Cache
+from sflm_jax.nets.cache import Cache
+from sflm_jax.nets.mixing import LocalMixing
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
 from sflm_jax.runtime import autodiff, platforms, sharding
@@ -126,10 +127,19 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, carry: tuple[Hidden, Cache | None], layer: Int[Array, ""], context: Context
-    ) -> tuple[tuple[Hidden, Cache | None], None]:
-        h, cache = self.transform(sharding.keep_split(carry[0]), carry[1], layer, context)
-        return (sharding.keep_split(h), cache), None
+        self,
+        carry: tuple[Hidden, Cache | None],
+        layer: Int[Array, ""],
+        own_cache: Cache | None,
+        context: Context,
+    ) -> tuple[tuple[Hidden, Cache | None], Cache | None]:
+        """The cache is in `carry` if all layers share it, and otherwise in `own_cache`."""
+        h, cache = sharding.keep_split(carry[0]), own_cache or carry[1]
+        if reach := self.settings.mixing:
+            h, cache = LocalMixing(reach, self.wiring.causal, name="local")(h, cache, layer)
+        h, cache = self.transform(h, cache, layer, context)
+        h = sharding.keep_split(h)
+        return ((h, None), cache) if own_cache else ((h, cache), None)
 
     def dropout(self, x: Hidden, context: Context, site: Int[Array, ""]) -> Hidden:
         rate = self.settings.dropout

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -14,8 +14,9 @@ from flax import struct
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from sflm_jax import sphere
 from sflm_jax.errors import UserError
-from sflm_jax.nets.attention import Cache
+from sflm_jax.nets.cache import Cache, positions
 from sflm_jax.nets.layers import Block, Context, Hidden, NoiseEmbedding, fan_in_uniform, linear
 from sflm_jax.nets.settings import ModelSettings, Wiring
 from sflm_jax.randomness import Keys
@@ -39,6 +40,7 @@ _USUAL_SPLITS: Splits = {
     "noise.up.kernel": (),
     "noise.down.kernel": (),
     "carry.kernel": (),
+    "local.taps": (),
 }
 _NOT_FOR_MUON = ("modulation.kernel", "noise.up.kernel", "noise.down.kernel", "carry.kernel")
 
@@ -83,6 +85,18 @@ class Network(nn.Module):
         return params["head_kernel"], params["head_bias"]
 
     @nn.nowrap
+    def whole_head(self, params: Params) -> tuple[Float[Array, "_ v"], Float[Array, " v"]]:
+        """`head_weights`, and under `wiring.reads_table` the unit embeddings below its kernel."""
+        kernel, bias = self.head_weights(params)
+        if self.wiring.reads_table:
+            kernel = jnp.vstack([kernel, sphere.normalize(params["table"]).T])
+        return kernel, bias
+
+    @nn.nowrap
+    def rewired(self, **changes: Any) -> Self:
+        return self.clone(wiring=dataclasses.replace(self.wiring, **changes))
+
+    @nn.nowrap
     def constrain(self, params: Params) -> Params:
         """Applied at initialisation and after each optimiser step."""
         return params
@@ -102,10 +116,13 @@ class Network(nn.Module):
         if self.wiring.carries:  # The input is [z, c], and the blocks get z + Az + Bc.
             h = h[..., :width] + linear(h, width, "carry", bias=False, init=nn.initializers.zeros)
         if self.settings.learned_positions:
-            positions = self.param("positions", normal, (self.length, width))
-            first = 0 if cache is None else cache.position
-            h = h + jax.lax.dynamic_slice_in_dim(positions, first, h.shape[1])
+            learned = self.param("positions", normal, (self.length, width))
+            h = h + (
+                learned[positions(len(h), h.shape[1], cache)] if cache else learned[: h.shape[1]]
+            )
         self.declare_head()
+        if self.wiring.block:  # See `Net.__call__`.
+            self.param("first_gate", nn.initializers.zeros, (width,))
         condition = None
         if self.wiring.conditioned:
             if level is None:
@@ -124,11 +141,17 @@ class Network(nn.Module):
             nn.remat(block, prevent_cse=False, policy=None if self.remat else _is_costly),
             variable_axes={"params": 0},
             split_rngs={"params": True},
-            in_axes=(0, nn.broadcast),
+            in_axes=(0, 0, nn.broadcast),
             unroll=self.settings.depth if self.unroll else 1,
         )
         blocks = stack(self.settings, self.wiring, name="blocks", **fields)
-        return blocks((h, cache), jnp.arange(self.settings.depth), context)[0]
+        layers = jnp.arange(self.settings.depth)
+        if cache is None or not cache.is_spanned_by(*h.shape[:2]):
+            return blocks((h, cache), layers, None, context)[0]
+        # Each layer gets its own part. A gradient would keep a shared cache once for every layer.
+        parts = jax.tree.map(lambda x: x[:, None] if x.ndim else jnp.zeros_like(layers), cache)
+        (h, _), parts = blocks((h, None), layers, parts, context)
+        return h, jax.tree.map(lambda x: x[:, 0] if x.ndim > 1 else x[0], parts)
 
     @nn.nowrap
     @jax.jit(static_argnums=0, inline=True)  # Traced once, for the shapes and for the values.
@@ -142,10 +165,6 @@ class Network(nn.Module):
     @nn.nowrap
     def param_shapes(self) -> Params:
         return _param_shapes(self)
-
-    @nn.nowrap
-    def size(self) -> int:
-        return sum(x.size for x in jax.tree.leaves(self.param_shapes()))
 
     @property
     def input_width(self) -> int:
@@ -213,9 +232,24 @@ def _forward(network: Network, params: Params, *inputs: Any) -> Any:
 
 @functools.cache
 def _param_shapes(network: Network) -> Params:
-    if network.wiring.causal and not network.is_standard:
-        _check_causal(network)
+    if (network.wiring.causal or network.wiring.block) and not network.is_standard:
+        _check_causal(network.rewired(causal=True, block=None))
     return jax.eval_shape(lambda: network.initial_params(jax.random.key(0)))
+
+
+@functools.cache
+def can_be_guided(network: Network) -> bool:
+    """Whether isolating the positions changes its program, as it does wherever `attend` is used."""
+    inputs = (
+        network.param_shapes(),
+        jnp.zeros((1, network.length, network.input_width)),
+        jnp.ones(1),
+    )
+    programs = (
+        str(jax.make_jaxpr(functools.partial(_forward, variant))(*inputs))
+        for variant in (network, network.rewired(isolated=True))
+    )
+    return network.is_standard or len(set(programs)) > 1
 
 
 def _check_causal(network: Network) -> None:
@@ -240,10 +274,18 @@ def _check_causal(network: Network) -> None:
     with jax.core.eval_context(), jax.default_matmul_precision("highest"):
         if not float(jax.jit(disagreement)(jax.random.key(0))) < 1e-4:
             raise UserError(
-                f"The backbone {type(network).__name__} cannot serve an autoregressive method: it "
-                "sees later positions, or does not keep earlier ones in the cache. Choose another "
-                "method, or mix positions only with `attend(..., self.wiring, cache, layer)`."
+                f"The backbone {type(network).__name__} cannot serve an autoregressive method or "
+                "model.block: it sees later positions, or does not keep earlier ones in the cache. "
+                "Choose another method and model.block=None, or mix positions only with "
+                "`attend(..., self.wiring, cache, layer)`."
             )
+
+
+class Prefix(NamedTuple):
+    """The clean text that noisy blocks follow."""
+
+    cache: Cache
+    last: Float[Array, "rows d"]  # The hidden state that predicts each block's first token.
 
 
 @struct.dataclass
@@ -256,12 +298,14 @@ class Net:
     head: Head
     dropout_keys: Keys | None
     schedule_table: Table | None = None  # The adaptive schedule that a loss's alphas came from.
+    prefix: Prefix | None = None  # Under `model.block`. Without one, an input is a first block.
+    guidance: float | None = None  # w in weak + w (strong - weak).
     # Called whenever a pass of the network is traced, so that a sampler can count its passes.
     on_call: Callable[[], None] | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def bind(cls, network: Network, params: Params, dropout_keys: Keys | None = None) -> Self:
-        kernel, bias = network.head_weights(params)
+        kernel, bias = network.whole_head(params)
         if outputs := network.wiring.outputs:
             bias = bias.at[outputs:].set(IMPOSSIBLE)
         head = Head(kernel.astype(network.settings.dtype), bias)
@@ -272,21 +316,39 @@ class Net:
         return self.network.vocabulary
 
     def __call__(self, inputs: Hidden, level: Float[Array, " b"] | None) -> Hidden:
-        return self._apply(inputs, level, self.dropout_keys)[0]
+        hidden = self._apply(self.network, inputs, level, self.prefix and self.prefix.cache)[0]
+        if not self.network.wiring.block:
+            return hidden
+        # Each position predicts the next, as in the clean text, so both passes learn one function.
+        # The last has no next one. It tells the first what the rest of the block looks like.
+        first = self.params["first_gate"] * hidden[:, -1] + (self.prefix.last if self.prefix else 0)
+        return jnp.concatenate([first[:, None], hidden[:, :-1]], 1)
 
-    def _apply(self, *inputs: Any) -> Any:
-        if self.on_call:
-            self.on_call()
-        return _forward(self.network, self.params, *inputs)
+    def _apply(self, network: Network, inputs: Hidden, level: Any, cache: Any) -> Any:
+        def run(network: Network) -> Any:
+            if self.on_call:
+                self.on_call()
+            return _forward(network, self.params, inputs, level, self.dropout_keys, cache)
+
+        if self.guidance is None:
+            return run(network)
+        weak, (strong, filled) = run(network.rewired(isolated=True))[0], run(network)
+        return weak + self.guidance * (strong - weak), filled  # The head is linear.
+
+    @property
+    def backbone_head(self) -> Head:
+        """The head for the backbone's own output, without the part of `wiring.reads_table`."""
+        if not self.network.wiring.reads_table:
+            return self.head
+        return Net.bind(self.network.rewired(reads_table=False), self.params).head
 
     def empty_cache(self, batch_size: int, length: int) -> Cache:
-        s = self.network.settings
-        zeros = jnp.zeros((s.depth, batch_size, s.heads, length, s.width // s.heads), s.dtype)
-        return Cache(zeros, zeros, jnp.zeros((), jnp.int32))
+        return Cache.empty(self.network.settings, batch_size, length)
 
     def extend(
         self, inputs: Hidden, cache: Cache, level: Array | None = None
     ) -> tuple[Hidden, Cache]:
-        """Runs a causal network on the positions that follow those in the cache."""
-        hidden, filled = self._apply(inputs, level, None, cache)
+        """A causal pass over the positions that follow those in the cache."""
+        network = self.network.rewired(causal=True)
+        hidden, filled = self._apply(network, inputs, level, cache)
         return hidden, (filled or cache)._replace(position=cache.position + inputs.shape[1])

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sflm_jax import sphere
-from sflm_jax.nets.attention import Cache, attend, split_heads
+from sflm_jax.nets.attention import attend, split_heads
+from sflm_jax.nets.cache import Cache
 from sflm_jax.nets.layers import Block, Context, Hidden, linear, modulation
 from sflm_jax.nets.network import Network, Params
 

@@ -20,12 +20,14 @@ class SampleOptions:
     """The keys under `sample`, which are also the keywords of `LanguageModel.generate`."""
 
     sampler: Sampler = dataclasses.field(metadata={"key": None})  # Chosen by `sample.name`.
-    steps: Positive = 64  # AR takes one for each token instead.
+    steps: Positive = 64  # For each block, if there are any. AR takes one for each token.
     seed: Seed = 0
     temperature: NonNegativeFloat = 1.0  # 0 takes the likeliest token.
     velocity: Velocity = "exact"  # Of the flows: the posterior's mean direction, or one draw's.
     top_k: Positive | None = None
     top_p: PositiveShare | None = None
+    guidance: NonNegativeFloat | None = None  # w in weak + w (strong - weak); 1 is none.
+    candidates: Positive = 64  # How many times a model of blocks tries a gap, to fit what follows.
     schedule: Literal["learned", "base"] = "learned"  # The authors' evaluation uses the base one.
     length: Positive | None = None  # Positions in a sample; None is the training length.
     batch_size: Positive | None = None  # Samples at a time. It does not change them.
@@ -51,11 +53,12 @@ class SampleOptions:
             velocity=self.velocity,
         )
 
-    def unused(self, method: Method, named: Collection[str]) -> Unused:
+    def unused(self, method: Method, named: Collection[str], block: int | None) -> Unused:
         if not method.infills and (keys := {"sample.steps", "eval.steps"} & {*named}):
             # Not refused, so that one set of options can serve in a comparison of all methods.
             message = "%s has no effect: this method takes one step for each token."
             logging.getLogger(__name__).warning(message, min(keys))
+        unused = self.sampler.unused(self.decoding())
         if self.velocity == "stochastic" and not method.has_velocity:
-            return {"sample.velocity": "this method is not a flow"}
-        return self.sampler.unused(self.decoding())
+            unused |= {"sample.velocity": "this method is not a flow"}
+        return unused | ({} if block else {"sample.candidates": "it needs model.block"})

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sflm_jax import randomness, vocab
+from sflm_jax.errors import UserError
 from sflm_jax.methods.base import Memo, Method, Noisy, Step, Tokens
 from sflm_jax.nets import Net
 from sflm_jax.randomness import Keys
@@ -49,6 +50,8 @@ def integrate(
     It follows `net.schedule_table` if there is one. Steps are skipped once the batch is decided.
     """
     batch, length = template.shape
+    if (block := net.network.wiring.block) not in (None, length):
+        raise UserError(f"This model writes {block} positions at a time. Use `lm.generate`.")
     net = method.for_sampling(net)
     alphas = method.alpha(net.network, net.schedule_table, sampler.times(method, steps, length))
     calls = len(alphas) - 1

@@ -46,11 +46,14 @@ class Sphere(Sampler):
         def alpha_of(signal: Alpha) -> Alpha:
             return jnp.arcsin(jnp.minimum(signal, 1)) * 2 / jnp.pi
 
-        signal = jnp.sin(step.next_alpha * jnp.pi / 2)
+        signal = jnp.sin(method.levels(net, step.next_alpha, noisy.z.shape[1]) * jnp.pi / 2)
         kept = jnp.sqrt(1 - self.renoise + self.renoise * signal**2)
         # The step overshoots, so it aims at one sampled token and not at the posterior's mean.
         decoding = dataclasses.replace(step.decoding, velocity="stochastic")
-        far = step._replace(next_alpha=alpha_of(signal / kept), decoding=decoding)
+        target = alpha_of(signal / jnp.maximum(kept, 1e-30))
+        far = step._replace(
+            next_alpha=target if method.stagger else target[:, 0], decoding=decoding
+        )
         moved = method.step(net, noisy, far)
         fresh = method.draw_noise(net, randomness.key_at(step.keys, _FRESH_NOISE), noisy.z.shape[1])
         return moved._replace(z=sphere.slerp(fresh, moved.z, alpha_of(kept)))

@@ -34,6 +34,7 @@ class Architecture:
         self.method_name = method.name
         self.method = method.make(named_schedule=schedule and schedule.make())
         self.model = parsing.build(ModelSettings, values, "model.")
+        self.block = self.model.block if self.method.takes_blocks else None
         self.values = {
             **method.values,
             **self.backbone.values,
@@ -48,9 +49,19 @@ class ModelSpec(Architecture):
     def __init__(self, values: Mapping[str, Any], codec: Codec) -> None:
         super().__init__(values)
         self.codec, vocabulary = codec, codec.vocabulary
+        wiring = self.method.wiring(vocabulary)
+        if self.block:
+            wiring = dataclasses.replace(
+                wiring, block=self.block, learns_prompts=not codec.needs_prompt
+            )
+        if self.block and codec.length % self.block:
+            raise UserError(
+                f"model.block={self.block} must divide the {codec.length} positions of an example. "
+                "Change it or data.length; model.block=None takes the whole sequence at once."
+            )
         self.network = self.backbone.make(
             settings=self.model,
-            wiring=self.method.wiring(vocabulary),
+            wiring=wiring,
             vocabulary=vocabulary,
             length=codec.length,
         )
@@ -70,14 +81,21 @@ class ModelSpec(Architecture):
         if not self.network.wiring.conditioned or np.array_equal(one, other):
             raise UserError(f"{self.method_name} does not follow schedule.name={name}. Unset it.")
 
+    @property
+    def left_to_right(self) -> bool:
+        return bool(self.block or self.network.wiring.causal)
+
+    @property
+    def extends(self) -> bool:
+        """Whether it can write past its training length."""
+        return self.left_to_right and not self.codec.needs_prompt
+
     def for_relatives(self) -> dict[str, Any]:
         """`values`, under keys that also reach a related method or backbone."""
         return BACKBONES.with_ancestors(METHODS.with_ancestors(self.values))
 
     def param_shapes(self) -> Params:
-        own = jax.eval_shape(lambda: self.method.own_weights(jax.random.key(0), self.network))
-        if not isinstance(own, dict):
-            raise UserError(f"own_weights of {self.method_name} must return a dict of arrays.")
+        own = jax.eval_shape(lambda: self.method.all_weights(jax.random.key(0), self.network))
         return self.network.param_shapes() | ({"method": own} if own else {})
 
     def size(self) -> int:

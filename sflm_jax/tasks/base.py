@@ -68,6 +68,7 @@ class Task:
     """The fields appear as `data.NAME.FIELD` in configs, unless `option` gives them a key."""
 
     codec_class: ClassVar[type[Codec]]
+    best: ClassVar[dict[str, Any]] = {}  # What `recipe=best` sets differently for this task.
 
     cache_dir: str | None = option(None, "data.cache_dir")  # None: $SFLM_JAX_CACHE/data.
 

@@ -3,7 +3,9 @@
 A model is saved with its codec, and needs nothing else from its task to generate.
 """
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,9 +15,11 @@ from jaxtyping import Bool, Float, Int
 from sflm_jax.errors import UserError
 from sflm_jax.inputs import formats, streams
 from sflm_jax.inputs.records import select
+from sflm_jax.inputs.splits import Batch
 from sflm_jax.inputs.tokenizer import Ids
 from sflm_jax.tokens import FREE, Vocabulary
 
+MOST_POSITIONS = 2**24  # Of a sample.
 UNWRITTEN = "\N{MIDDLE DOT}"  # Shown at a position that has no token yet.
 
 Prompt = str | Sequence[int | str | None] | np.ndarray
@@ -34,6 +38,9 @@ class Template:
     def retry(self, tokens: Ids) -> "Template | None":
         """The template to sample instead, if these tokens do not continue the prompt."""
         return None
+
+    def cut(self, length: int) -> Self:
+        return dataclasses.replace(self, row=self.row[:length])
 
 
 class Cells(NamedTuple):
@@ -69,6 +76,10 @@ class Codec:
         """For `score`: the ids of a text, and how many of them spell its prefix `prompt`."""
         raise UserError(f"A model of {self.task} scores token ids, not strings.")
 
+    def text_of(self, batch: Batch) -> Batch:
+        """For bits a byte: the examples, with a mask that leaves out what only frames them."""
+        return batch
+
     def decode(self, ids: Ids, *, special: bool = False) -> str:
         """With `special`, every id is spelled, special tokens too."""
         raise NotImplementedError
@@ -90,16 +101,20 @@ class Codec:
         *,
         infills: bool = True,
         names: Sequence[str] | None = None,
+        extends: bool = False,
     ) -> list[Template]:
-        """An error about a prompt starts with its name, such as "in.txt, line 5", or its index."""
+        """An error about a prompt starts with its name, such as "in.txt, line 5", or its index.
+
+        `extends` says that the model can write past its training length.
+        """
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise UserError(f"prompts must be a list, such as [{prompts!r:.40}].")
-        found, length = [], self.sample_length(length)
+        found, grows, length = [], extends and not length, self.sample_length(length, extends)
         for number, prompt in enumerate(prompts):
             name = names[number] if names else f"Prompt {number}"
             items = self._items(prompt, name)
             try:
-                found.append(self.template(items, length))
+                found.append(self._grown(items) if grows else self.template(items, length))
             except UserError as error:
                 raise UserError(f"{name}: {error}") from None
             if not infills and (np.diff((found[-1].row != FREE).astype(int)) > 0).any():
@@ -109,9 +124,21 @@ class Codec:
                 )
         return found
 
-    def sample_length(self, asked: int | None) -> int:
-        if not 2 <= (length := asked or self.length) <= self.length:
-            raise UserError(f"length={length} must be from 2 to {self.length}, as trained.")
+    def _grown(self, items: Items) -> Template:
+        """A prompt that leaves no room in the training length gets at least half as much more."""
+        with contextlib.suppress(UserError):
+            if (fitted := self.template(items, self.length)).row[-2] == FREE or FREE in items:
+                return fitted
+        most = sum(4 * len(item) + 4 if isinstance(item, str) else 1 for item in items) + 1
+        given = (self.template(items, min(most, MOST_POSITIONS)).row != FREE).sum()
+        half = max(self.length // 2, 1)
+        return self.template(items, (math.ceil((given + items.count(FREE)) / half) + 1) * half)
+
+    def sample_length(self, asked: int | None, extends: bool = False) -> int:
+        most, why = (MOST_POSITIONS, "") if extends else (self.length, ", as trained")
+        if not 2 <= (length := asked or self.length) <= most:
+            hint = "" if extends or self.needs_prompt else " AR and model.block can write more."
+            raise UserError(f"length={length} must be from 2 to {most}{why}.{hint}")
         if length < self.length and self.fixed_length:
             raise UserError(f"sample.length cannot shorten a sample of {self.task}. Unset it.")
         return length

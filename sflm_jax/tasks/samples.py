@@ -45,7 +45,10 @@ class Samples:
         final = self.tokens[: viewer.MOST_SHOWN, None]
         tokens, confidence = self.trajectory or (final, np.ones_like(final))
         # Once every sample is decided, the frames only repeat.
-        count = min(self.passes[: len(final)].max() + 1, tokens.shape[1])
+        moved = np.diff(tokens[: len(final)], axis=1) | (
+            np.diff(confidence[: len(final)], axis=1) != 0
+        )
+        count = min(np.flatnonzero(moved.any((0, 2))).max(initial=0) + 2, tokens.shape[1])
         steps = np.linspace(0, count - 1, min(count, viewer.MOST_FRAMES)).round().astype(int)
         frames = (np.asarray(x[: len(final), steps]) for x in (tokens, confidence))
         samples = list(map(self.codec.cells, self.templates, *frames))

@@ -7,11 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from sflm_jax import sphere
 from sflm_jax.errors import UserError
 from sflm_jax.options import parsing
 from sflm_jax.storage.spec import ModelSpec, StoredModel, check_layout, check_tokens
 from sflm_jax.tasks import Codec
 from sflm_jax.training.settings import Settings
+
+_OPTIONAL = ("carry.", "method.", "blocks.local.", "first_gate")  # Weights that a setting adds.
+# These change what the same weights compute.
+_REWIRING = ("block", "noise_logits", "posterior_input", "stagger")
 
 
 def as_source(source: StoredModel, settings: Settings, codec: Codec) -> StoredModel:
@@ -26,12 +31,18 @@ def as_source(source: StoredModel, settings: Settings, codec: Codec) -> StoredMo
         rows = np.append(np.arange(spec.network.wiring.rows - 1), old.network.wiring.rows - 1)
         for name in params.keys() & {"table", "head_kernel", "head_bias", "head_gain"}:
             params[name] = np.take(params[name], rows, 0 if name == "table" else -1)
-    own = spec.method.own_weights(jax.random.key(settings.seed), spec.network)
+    own = spec.method.all_weights(jax.random.key(settings.seed), spec.network)
+    if "input_table" in own:  # The network then reads a clean token as it did before.
+        own["input_table"] = np.asarray(sphere.normalize(params["table"]))
+    for key in (key for key in _REWIRING if _is_on(old, key) != _is_on(spec, key)):
+        message = "%s differs from that of %s, so the run starts worse than that model ended."
+        logging.getLogger(__name__).warning(message, key, path)
     fresh = {"method": own}
-    if "carry" in shapes:  # At zero, self-conditioning changes nothing yet.
-        fresh["carry"] = {"kernel": np.zeros(shapes["carry"]["kernel"].shape, np.float32)}
-    weights, wanted = parsing.flatten(fresh) | parsing.flatten(params), parsing.flatten(shapes)
-    for name in [x for x in weights if x.startswith(("carry.", "method.")) and x not in wanted]:
+    wanted = parsing.flatten(shapes)
+    optional = [name for name in wanted if name.startswith(_OPTIONAL)]
+    zeros = {name: np.zeros(wanted[name].shape, np.float32) for name in optional}
+    weights = zeros | parsing.flatten(fresh) | parsing.flatten(params)
+    for name in [x for x in weights if x.startswith(_OPTIONAL) and x not in wanted]:
         what = "self-conditioning" if name.startswith("carry.") else name
         logging.getLogger(__name__).warning("%s has %s, which this run leaves out.", path, what)
         del weights[name]
@@ -40,6 +51,10 @@ def as_source(source: StoredModel, settings: Settings, codec: Codec) -> StoredMo
     return _with_hashes(
         source, settings, spec=spec, params=parsing.unflatten(weights), schedule_table=table
     )
+
+
+def _is_on(spec: ModelSpec, option: str) -> bool:
+    return bool(spec.block if option == "block" else getattr(spec.method, option, None))
 
 
 def as_teacher(teacher: StoredModel, settings: Settings, codec: Codec) -> StoredModel:
@@ -51,7 +66,10 @@ def as_teacher(teacher: StoredModel, settings: Settings, codec: Codec) -> Stored
 
 def teacher_spec(values: dict[str, object], settings: Settings, codec: Codec) -> ModelSpec:
     """A teacher computes in the run's precision."""
-    return ModelSpec(values | {"model.precision": settings.model.precision}, codec)
+    spec = ModelSpec(values | {"model.precision": settings.model.precision}, codec)
+    if spec.block != settings.block:
+        raise UserError(f"The teacher has model.block={spec.block}, so its student must too.")
+    return spec
 
 
 def _with_hashes(model: StoredModel, settings: Settings, **changes: Any) -> StoredModel:

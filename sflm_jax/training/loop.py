@@ -30,6 +30,7 @@ from sflm_jax.training.optimizer import Rewarm, learning_rate, updates_made
 from sflm_jax.training.plan import candidates, compile_step
 from sflm_jax.training.settings import Settings
 from sflm_jax.training.step import StepMetrics, TrainState
+from sflm_jax.training.unigram import with_unigram_bias
 from sflm_jax.training.workdir import save_settings
 
 _MAX_SKIPPED = 20  # Non-finite steps in a row before a run gives up.
@@ -57,7 +58,13 @@ class Run:
         self.spec, self.provenance = settings.spec(codec), earlier.after(task, prepared)
         self.held_out = held_out(task, prepared, self.provenance)
         self.evaluator = Evaluator(
-            settings.eval, task, settings.sample, codec, self.provenance, self.held_out
+            settings.eval,
+            task,
+            settings.sample,
+            codec,
+            self.provenance,
+            self.held_out,
+            self.spec.extends,
         )
         hosts.wait_for_hosts()
         planning = (settings, self.spec, devices.memory(), rewarm, teacher)
@@ -79,6 +86,8 @@ class Run:
             arrays = {"params": teacher.params, "schedule_table": teacher.schedule_table}
             frozen = {name: x for name, x in arrays.items() if x is not None}
         self.state = self.plan.initial_state(self.settings.seed, source and source.params, frozen)
+        if self.settings.model.unigram_start and self.settings.has_fresh_bias:
+            self.state = with_unigram_bias(self.state, self.data.train, self.plan.mesh)
         if source and source.schedule_table is not None and self.state.schedule is not None:
             table = source.schedule_table
             self._set_schedule(dataclasses.replace(self.state.schedule, table=table))
@@ -235,13 +244,20 @@ class Run:
                 result = self.evaluator(
                     lm := self.model(), interim=self.done < self.settings.train.steps
                 )
+                shown = self._free_samples(lm) if self.done < self.settings.train.steps else None
             metrics |= self.keep(result, lm)
-            if self._logs and self.done < self.settings.train.steps:
-                self._bar.write(f"Step {self.done}: {summary(metrics)}")
+            if self._logs and shown is not None:
+                self._bar.write("\n  ".join([f"Step {self.done}: {summary(metrics)}", *shown]))
             self._clock = time.perf_counter()
         if self._logs:
             self._logs.write(self.done, metrics)
         self._window = Window()
+
+    def _free_samples(self, lm: LanguageModel) -> list[str]:
+        """Samples without a prompt, a line each, to watch the model learn."""
+        options = self.settings.sample
+        rows = lm.templates([[]] * options.count * (not lm.codec.needs_prompt), options)
+        return list(map(repr, lm.fill(rows, options).text))
 
     def keep(self, result: Result, lm: LanguageModel) -> dict[str, Any]:
         """Saves an evaluation, and returns its metrics."""

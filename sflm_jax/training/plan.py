@@ -86,7 +86,12 @@ class Plan:
             model.dtype, network.length, model.width // model.heads, network.wiring
         ):
             kept += 4 * model.heads * network.length / tensor
-        blocks = 5 * kept + model.depth * (4 * model.width if network.remat else kept)
+        inputs = 4 * model.width
+        if network.wiring.block:  # Two passes, the cache between them, and all the second's scores.
+            cache = model.width * (2 * item / tensor + 4 * bool(model.mixing))
+            kept = 2 * kept + cache + 4 * model.heads * network.length / tensor
+            inputs = 2 * inputs + cache
+        blocks = 5 * kept + model.depth * (inputs if network.remat else kept)
         if network.unroll:  # The compiler then keeps what a loop would recompute.
             blocks += model.depth * 10 * model.width
         logits = 12 * min(platforms.current().tile_size, positions * rows)
@@ -96,11 +101,16 @@ class Plan:
 
 def step_flops(settings: Settings, network: Network) -> int:
     """Of the matrix products in a standard transformer's train step, without recomputation."""
-    width, depth = network.settings.width, network.settings.depth
-    head, carries = width * network.wiring.rows, network.wiring.carries
-    forward = depth * (12 * width**2 + 2 * network.length * width) + head + carries * 2 * width**2
+    width, depth, wiring = network.settings.width, network.settings.depth, network.wiring
+    head = width * wiring.rows
+    trunk = depth * (12 * width**2 + 2 * network.length * width) + wiring.carries * 2 * width**2
+    output = (1 + wiring.reads_table) * head
+    # A posterior-weighted input makes two products as wide as the vocabulary, and one gradient.
+    reading = head * getattr(settings.method, "posterior_input", False)
     # Self-conditioning makes a first pass, and takes the mean of its posterior.
-    each = 2 * (3 * forward + carries * (forward + head))
+    first = wiring.carries * (2 * reading + trunk + output + head)
+    clean = bool(wiring.block) * (trunk + head)
+    each = 2 * (3 * (reading + trunk + output + clean) + first)
     # Muon makes five Newton-Schulz steps on each of a block's four matrices.
     muon = (settings.optimizer.name == "muon") * 5 * depth * (4 * 12 + 2 * 4) * width**3
     return each * network.length * settings.train.batch_size + muon

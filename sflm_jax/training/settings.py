@@ -7,7 +7,7 @@ from typing import Any
 from sflm_jax.errors import UserError
 from sflm_jax.evaluation.evaluator import EvalSettings
 from sflm_jax.methods import METHODS
-from sflm_jax.nets import BACKBONES, ModelSettings
+from sflm_jax.nets import BACKBONES, ModelSettings, Network
 from sflm_jax.options import parsing
 from sflm_jax.options.parts import Registry
 from sflm_jax.options.ranges import Positive, Seed
@@ -81,7 +81,7 @@ class Settings(Architecture):
         sampler = SAMPLERS.choose(values, named_sampler or self.method.sampler)
 
         task = TASKS.choose(values, TASKS.name_in(values))
-        needed = {} if self.method.infills else task.make().for_prefixes()
+        needed = {} if self.method.infills and not self.block else task.make().for_prefixes()
         keys = TASKS.option_keys(task.name)
         self.overridden = {
             keys[field]: x for field, x in needed.items() if task.options[field] != x
@@ -93,6 +93,16 @@ class Settings(Architecture):
         self.values[SAMPLERS.key] = named_sampler  # If unset, it follows the method.
         for prefix in _GROUPS:
             self.values |= parsing.values_of(getattr(self, prefix[:-1]), prefix)
+
+    @property
+    def writer(self) -> str:
+        """The method's name for a message, with its blocks if it has any."""
+        return self.method_name + " in blocks" * bool(self.block)
+
+    @property
+    def has_fresh_bias(self) -> bool:
+        has_bias = self.backbone.cls.declare_head is Network.declare_head
+        return has_bias and not self.train.init_from
 
     def to_dict(self) -> dict[str, Any]:
         return parsing.unflatten(self.values)

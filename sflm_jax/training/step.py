@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sflm_jax import randomness, schedules, vocab
 from sflm_jax.errors import UserError
+from sflm_jax.methods import blocks
 from sflm_jax.methods.base import Mask, Method, Teacher, Tokens, TrainingBatch
 from sflm_jax.nets import Net, Network, Params
 from sflm_jax.runtime import platforms, sharding
@@ -81,6 +82,7 @@ class Trainer:
         stop: Bool[Array, " b"],
     ) -> tuple[TrainState, StepMetrics]:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _TRAIN), state.step)
+        mask = blocks.trained_positions(self.network, mask)
         counts = self.method.scored(mask).sum(1)
         total = jnp.maximum(counts.sum(), 1)
         grads, sums, alphas = self._gradients(state, key, tokens, mask, total)
@@ -133,7 +135,7 @@ class Trainer:
             net = bound(self.network, params, state.schedule_table, dropout_keys)
             keys, alpha = self.method.draw_alphas(net, keys, index, self.batch_size)
             batch = TrainingBatch(keys, tokens, mask, alpha, ema, teacher)
-            losses = _checked(self.method.training_losses(net, batch), mask.shape)
+            losses = _checked(blocks.training_losses(self.method, net, batch), mask.shape)
             sums = {name: loss.by_position.sum(1) for name, loss in losses.items()}
             return losses["loss"].total / total, (sums, alpha)
 

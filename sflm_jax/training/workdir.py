@@ -11,6 +11,7 @@ import filelock
 from etils import epath
 
 from sflm_jax.errors import UserError
+from sflm_jax.options.moved import DEFAULTS_VERSION
 from sflm_jax.runtime import devices, paths
 from sflm_jax.storage import exports
 from sflm_jax.storage.spec import same_tokens
@@ -82,7 +83,15 @@ def save_settings(workdir: epath.Path, settings: Settings, *, finished: bool) ->
     saved = saved_settings(workdir)  # Refuses to replace another program's file of this name.
     if saved and finished:
         values |= {group: saved[group] for group in ("sample", "eval")}
-    paths.write_atomically(workdir / SETTINGS, json.dumps({"settings": values}, indent=2))
+    record = {"settings": values, "defaults": defaults_version(workdir)}
+    paths.write_atomically(workdir / SETTINGS, json.dumps(record, indent=2))
+
+
+def defaults_version(workdir: epath.Path) -> int:
+    """Of the shipped defaults with which the folder's run began, or would begin."""
+    if not (workdir / SETTINGS).exists():
+        return DEFAULTS_VERSION
+    return json.loads((workdir / SETTINGS).read_bytes()).get("defaults", 1)
 
 
 def check_settings(

@@ -36,6 +36,15 @@ class TextCodec(TokenizerCodec):
         given = self.encode_prompt(prompt)  # It ends inside a token, which is split.
         return given + self.tokenizer.encode(text[len(prompt) :]), len(given)
 
+    def text_of(self, batch: Batch) -> Batch:
+        """The BOS and EOS around an example are no part of the text.
+
+        Counting them would favour the methods that can see where an example ends.
+        """
+        mask = batch.mask.copy()
+        mask[:, [0, -1]] = False
+        return batch._replace(mask=mask)
+
     def count_bytes(self, batch: Batch) -> list[int]:
         """The UTF-8 bytes that each example scores. A character that is cut counts as one byte."""
         texts = (self.tokenizer.spell(row[mask]) for row, mask in zip(*batch, strict=True))

@@ -29,6 +29,16 @@ _FILTERED_AT_ONCE = 2**24  # Tokens.
 class Text(Corpus):
     codec_class: ClassVar[type[TextCodec]] = TextCodec
     split_options = ("validation_share", "validation_documents")
+    best: ClassVar[dict[str, Any]] = {  # The winner of docs/text.md.
+        "model.block": 4,
+        "model.mixing": 2,
+        "model.unigram_start": True,
+        "method.sflm.self_conditioning": 0.0,
+        "method.sflm.noise_logits": True,
+        "method.sflm.posterior_input": True,
+        "method.sflm.stagger": 2.0,
+        "sample.settle": None,
+    }
 
     text_column: str = option("text", "data.text_column")
     # Holds out only the last N documents, if they are less than `validation_share`.
