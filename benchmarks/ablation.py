@@ -1,31 +1,25 @@
 """Which options help: every row trained on the same FLOPs, at a size that one CPU core can train.
 
     python -m benchmarks.ablation sudoku
-    python -m benchmarks.ablation text --corpus corpus.jsonl
 
 Finished rows are kept and an unfinished one resumes. It prints a table and draws quality against
 training compute and against passes. --config.KEY=VALUE applies to each row that uses it.
 """
 
 import argparse
-import json
 import statistics
 import sys
 from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 
 from benchmarks.ablation_rows import STUDIES, Row, Study
 from sflm_jax import UserError
 from sflm_jax.commands.trials import Experiment, Trial, refuse_unused_by_all
 from sflm_jax.inputs.shards import digest
-from sflm_jax.inputs.sources import read_records
-from sflm_jax.inputs.tokenizer import load_tokenizer
 from sflm_jax.main import read_overrides, reporting_errors
 from sflm_jax.plots.figure import Picture
 from sflm_jax.runtime import paths
-from sflm_jax.tasks.text.perplexity import nearest_to_entropy, unigram_entropy
 from sflm_jax.training.logs import read_metrics
 
 # A run ends with an evaluation, which each row replaces with its own.
@@ -33,14 +27,12 @@ _BRIEF_EVALUATION = {"eval.examples": 1, "eval.validation": False, "sample.steps
 _BRIEF_EVALUATION |= {"train.report": False}
 _VALIDATION = {"data.seed": 1_000_000, "sample.seed": 1_000_000}
 _ENDS = ("", "_low", "_high")  # The suffixes of a metric and of its interval's ends.
-_TEXT_TOKENS = 2046  # With the two special ones, 2,048.
 
 
 class Outcome(NamedTuple):
-    score: float  # Percent solved, or generative perplexity.
+    score: float  # Percent solved.
     low: float
     high: float
-    entropy: float | None  # Set only if no temperature reached the data's entropy.
     passes: float
     flops: float
     seconds: float
@@ -57,18 +49,11 @@ def trial(experiment: Experiment, study: Study, row: Row, seed: int, flags: dict
     return Trial(run, experiment.variant(training), experiment.variant(scoring), result_file)
 
 
-def outcome(experiment: Experiment, trial: Trial, metrics: dict) -> Outcome:
+def outcome(trial: Trial, metrics: dict) -> Outcome:
     settings, cost = trial.scoring.settings, trial.scoring.cost()
     speed = statistics.median(line["tokens_per_second"] for line in read_metrics(trial.folder))
     spent = metrics.get("passes", settings.sample.steps), cost["flops"], cost["tokens"] / speed
-    if "accuracy" in metrics:
-        return Outcome(*(100 * metrics[f"accuracy{end}"] for end in _ENDS), None, *spent)
-    held_out = experiment.prepare(settings).validation
-    target = unigram_entropy(held_out.take(np.arange(len(held_out))).tokens)
-    found = nearest_to_entropy(metrics, target) or {}
-    perplexity = (found.get(f"generative_perplexity{end}", np.nan) for end in _ENDS)
-    entropy = found.get("entropy", np.nan)
-    return Outcome(*perplexity, None if entropy == target else entropy, *spent)
+    return Outcome(*(100 * metrics[f"accuracy{end}"] for end in _ENDS), *spent)
 
 
 def table(results: list[tuple[Row, list[Outcome]]]) -> str:
@@ -79,8 +64,6 @@ def table(results: list[tuple[Row, list[Outcome]]]) -> str:
     for row, outcomes in results:
         scores = [outcome.score for outcome in outcomes]
         score = f"{np.mean(scores):.1f}"
-        if missed := [outcome.entropy for outcome in outcomes if outcome.entropy is not None]:
-            score += f" (unmatched: entropy {np.mean(missed):.2f})"
         interval = f"{outcomes[0].low:.1f} to {outcomes[0].high:.1f}"
         cells = [
             row.name,
@@ -95,9 +78,7 @@ def table(results: list[tuple[Row, list[Outcome]]]) -> str:
 
 
 def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Picture:
-    """A line for each name that has several rows. Seeds at another entropy are left out."""
-    results = [(row, [o for o in outcomes if o.entropy is None]) for row, outcomes in results]
-    results = [(row, outcomes) for row, outcomes in results if outcomes]
+    """A line for each name that has several rows."""
     figure = Picture(9, 3.6)
     by_compute, by_passes = figure.subplots(1, 2, sharey=True)
     names = [row.name for row, _ in results]
@@ -123,23 +104,6 @@ def plot(study: Study, results: list[tuple[Row, list[Outcome]]]) -> Picture:
     return figure
 
 
-def small_tokenizer(corpus: str, path: epath.Path) -> str:
-    """GPT-2's merges that the corpus uses most, so that the head does not take all the compute."""
-    gpt2 = load_tokenizer("openai-community/gpt2")
-    saved = json.loads(gpt2.json)
-    ids, merges = saved["model"]["vocab"], saved["model"]["merges"]
-    texts = [text for (text,) in read_records(corpus, ["text"])]
-    uses = np.bincount(np.concatenate(gpt2.encode_batch(texts)), minlength=gpt2.size)
-    for left, right in map(str.split, reversed(merges)):  # A token needs its parts.
-        np.add.at(uses, [ids[left], ids[right]], uses[ids[left + right]])
-    chosen = np.argsort(-uses[256 : 256 + len(merges)], kind="stable")[: _TEXT_TOKENS - 256]
-    merges = [merges[index] for index in sorted(chosen)]
-    pieces = [*sorted(ids, key=ids.get)[:256], *(merge.replace(" ", "") for merge in merges)]
-    saved["model"] |= {"vocab": {piece: id_ for id_, piece in enumerate(pieces)}, "merges": merges}
-    paths.write_atomically(path, json.dumps(saved | {"added_tokens": []}))
-    return str(path)
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -147,7 +111,6 @@ def main(argv: list[str] | None = None) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("study", choices=list(STUDIES))
-    parser.add_argument("--corpus", help="text: the data")
     parser.add_argument("--only", default="", help="just the rows whose name holds this text")
     parser.add_argument("--validation", action="store_true", help="other seeds, to choose settings")
     parser.add_argument("--workdir", default="runs/ablation")
@@ -158,27 +121,16 @@ def main(argv: list[str] | None = None) -> int:
         if "seed" in flags:
             raise UserError("Each row has its own seeds. For others, pass --validation.")
         folder = paths.resolve(args.workdir) / (args.study + "-validation" * args.validation)
-        if args.study == "text":
-            if args.corpus is None:
-                raise UserError("The text study needs --corpus.")
-            tokenizer = small_tokenizer(args.corpus, folder / "tokenizer.json")
-            source = {"data.path": args.corpus, "data.tokenizer": tokenizer}
-            study = study._replace(base=study.base | source)
         if not (rows := [row for row in study.rows if args.only in row.name]):
             raise UserError(f"No row's name holds {args.only!r}.")
         named, flags = list(flags), (_VALIDATION if args.validation else {}) | flags
-        first = 1 if args.validation else study.first_seed
         experiment = Experiment(study.config, folder)
         trials = [
-            trial(experiment, study, row, first + n, flags)
-            for row in rows
-            for n in range(row.seeds)
+            trial(experiment, study, row, 1 + n, flags) for row in rows for n in range(row.seeds)
         ]
         refuse_unused_by_all(named, [x.scoring.unused for x in trials])
         found = zip(trials, experiment.run(trials), strict=True)
-        results = [
-            (row, [outcome(experiment, *next(found)) for _ in range(row.seeds)]) for row in rows
-        ]
+        results = [(row, [outcome(*next(found)) for _ in range(row.seeds)]) for row in rows]
         print(f"\n{study.score}\n\n{table(results)}")
         if not args.only:
             paths.write_atomically(folder / "table.md", table(results) + "\n")

@@ -27,7 +27,6 @@ class Study(NamedTuple):
     evaluation: Changes
     runs: dict[str, Changes]
     rows: list[Row]
-    first_seed: int = 1  # The first training seed. --validation starts at 1.
 
 
 _SHORT_RUN = RECIPES["paper"] | {"method.sflm.adapt_after": 20, "optimizer.warmup_steps": 20}
@@ -106,24 +105,4 @@ _SUDOKU = Study(
     ],
 )
 
-_TEXT = Study(
-    config="text",
-    score="Generative perplexity at the data's entropy",
-    base=_SHORT_RUN
-    | {"data.length": 64, "data.prompt_rate": 0, "eval.every": None}
-    | {"model.width": 96, "model.depth": 3, "model.condition_width": 32}
-    | {"optimizer.learning_rate": 3e-3, "train.steps": 2000, "train.checkpoint_every": 1000},
-    evaluation={"eval.judge": "distilbert/distilgpt2", "eval.samples": 64}
-    | {"eval.temperatures": (0.85, 1.0, 1.2)},
-    runs=_RUNS | {"best-adamw": _RUNS["best"] | {"optimizer.name": "adamw"}},
-    rows=[
-        *_SHARED,
-        Row("Best, with AdamW", "best-adamw", _BEST, seeds=3),
-        Row("Best, with AdamW", "best-adamw", _BEST, compute=0.25, seeds=3),
-        Row("Paper's recipe", "paper", passes=4),
-        Row("Best recipe", "best", _BEST, passes=4),
-    ],
-    first_seed=101,  # --validation uses the same corpus, so only the seeds set the two apart.
-)
-
-STUDIES = {"sudoku": _SUDOKU, "text": _TEXT}
+STUDIES = {"sudoku": _SUDOKU}
