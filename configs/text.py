@@ -16,6 +16,6 @@ def get_config() -> ml_collections.ConfigDict:
     config.method.sflm.adapt_after = 200
     config.optimizer.update(learning_rate=6e-3, warmup_steps=50, decay_share=0.4)
     config.optimizer.update(beta2=0.99, ema_decay=0.99)
-    config.train.update(steps=2000, batch_size=16, log_every=20, checkpoint_every=250)
+    config.train.update(steps=1500, batch_size=16, log_every=20, checkpoint_every=250)
     config.eval.update(every=250, examples=256)
     return config

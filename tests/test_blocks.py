@@ -84,6 +84,14 @@ def test_all_blocks_at_once_equal_one_block_at_a_time_through_the_cache(changes)
     assert not changed[:8].any() and (changed[8:] > 1e-5).all()
 
 
+def test_renoising_leaves_a_position_alone_once_its_flow_has_ended():
+    lm, template = random_model(), jnp.full((2, 4), FREE)
+    keys = jax.random.split(jax.random.key(0), 2)
+    out = samplers.integrate(samplers.Sphere(renoise=1.0), lm.method, lm.net, template, keys, 10)
+    # With stagger=2 they arrive at t = 1/3, 5/9, 7/9 and 1. The last full step starts at 0.8.
+    assert ((out.state.committed != FREE) == np.array([True, True, True, False])).all()
+
+
 def test_local_mixing_reaches_as_far_as_it_says():
     lm = random_model(model__block=None, model__depth=1)
     network = lm.net.network.rewired(isolated=True)  # So that only the convolution mixes.

@@ -42,11 +42,11 @@ from sflm_jax.training.logs import Logs
 from sflm_jax.training.optimizer import OptimizerSettings, learning_rate, make_optimizer
 from sflm_jax.training.step import Trainer
 
-LEARNING = {"train__steps": 400, "train__checkpoint_every": 400, "train__log_every": 100}
+LEARNING = {"train__steps": 300, "train__checkpoint_every": 300, "train__log_every": 100}
 # The run then ends with the sampler that the test calls, which is compiled once.
 LEARNING |= {"sample__count": 2, "sample__steps": 8, "sample__temperature": 0}
-# Without a decay the run ends at a noisy point, and rounding decides whether it is good enough.
-LEARNING |= {"model__learned_positions": True, "optimizer__decay_share": 0.4}
+# With smaller batches, rounding decides whether FLM learns to read the prompt in time.
+LEARNING |= {"model__learned_positions": True, "train__batch_size": 24}
 LEARNING |= {"optimizer__learning_rate": 0.01, "model__dropout": 0, "data__prompt_rate": 1}
 
 

@@ -113,7 +113,7 @@ class SFLM(Method):
             if is_open is not None:
                 inputs += sphere_posterior.mean(net, own["input_table"], noisy.z, levels, is_open)
         if self.stagger:  # A piecewise linear function of the position's own level.
-            place = jnp.minimum(levels / self._last_level(net), 1) * (_LEVEL_KNOTS - 1)
+            place = jnp.minimum(levels / self.last_level(net), 1) * (_LEVEL_KNOTS - 1)
             nearness = jax.nn.relu(1 - jnp.abs(place[..., None] - jnp.arange(_LEVEL_KNOTS)))
             inputs += nearness @ own["level_table"]
         return jnp.concatenate([inputs, noisy.carry], -1) if self.self_conditioning else inputs
@@ -127,11 +127,11 @@ class SFLM(Method):
         period = min(net.network.wiring.block or self.stagger_period, length)
         place = jnp.arange(length) % period / max(period - 1, 1)
         time = alpha[:, None] / self.base_schedule(net.network).high
-        return self._last_level(net) * jnp.clip(
+        return self.last_level(net) * jnp.clip(
             (1 + self.stagger) * time - self.stagger * place, 0, 1
         )
 
-    def _last_level(self, net: Net) -> float:
+    def last_level(self, net: Net) -> float:
         """Where the bound and a staggered flow end. Past it, next to nothing is undecided."""
         decided = schedules.truncation_bound(len(net.table), net.table.shape[1], 1e-3)
         return min(self.base_schedule(net.network).high, decided, _LAST_BOUND)
@@ -179,7 +179,7 @@ class SFLM(Method):
         """The integral of `drift_error` over alpha, plus the cross-entropy where it ends."""
         if net.table.shape[1] < 6:
             raise UserError("S-FLM's bound has no finite variance below model.width=6.")
-        end, table, tokens = self._last_level(net), sphere.normalize(net.table), batch.tokens
+        end, table, tokens = self.last_level(net), sphere.normalize(net.table), batch.tokens
         high = self.base_schedule(net.network).high if self.stagger else end
         alpha, at_end, weight = batch.level(high)
         levels = jnp.broadcast_to(self.levels(net, alpha, tokens.shape[1]), tokens.shape)

@@ -17,7 +17,7 @@ _MOVES: list[dict[str, tuple[Any, Any]]] = [
         "model.width": (256, 128),
         "model.condition_width": (128, 32),
         "optimizer.learning_rate": (3e-3, 6e-3),
-        "train.steps": (5000, 2000),
+        "train.steps": (5000, 1500),
     },
 ]
 DEFAULTS_VERSION = len(_MOVES) + 1

@@ -26,7 +26,9 @@ class Sphere(Sampler):
     settle: PositiveShare | None = option(None, "sample.settle")  # Stops once all are.
 
     def step(self, method: SFLM, net: Net, noisy: Flow, step: Step) -> Flow:
-        commits = self.commit is not None or self.settle is not None
+        # Re-noising would redraw a finished token after its neighbours have been fitted to it.
+        finishes = self.renoise is not None and method.stagger > 0
+        commits = finishes or self.commit is not None or self.settle is not None
         step = step._replace(wants_guess=step.wants_guess or commits)
         if self.renoise is None:
             moved = method.step(net, noisy, step)
@@ -35,7 +37,11 @@ class Sphere(Sampler):
         if not commits:
             return moved
         guess = Method.guess(method, net, noisy, step)  # A subclass's `guess` is only for display.
-        return moved._replace(committed=self._commit(moved.committed, *guess))
+        committed = self._commit(moved.committed, *guess)
+        if finishes:
+            done = method.levels(net, step.alpha, committed.shape[1]) >= method.last_level(net)
+            committed = jnp.where(done & (committed == FREE), guess[0], committed)
+        return moved._replace(committed=committed)
 
     def _renoised(self, method: SFLM, net: Net, noisy: Flow, step: Step) -> Flow:
         """Steps past alpha', and then rotates back towards fresh noise.
