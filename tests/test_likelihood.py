@@ -160,6 +160,19 @@ def test_windows_score_each_token_once_after_its_own_context(length):
                 assert row[min(1, len(row) - 1)] in (1, row[0]) or start - 1 >= (length - 2) // 2
 
 
+def test_the_bos_of_a_string_without_a_prompt_is_noised_and_not_counted(writer, monkeypatch):
+    def estimate(lm, rows, which, *_):
+        seen.append([mask[:, :4].astype(int).tolist() for mask in rows[1:]])
+        return np.zeros(len(which))
+
+    seen = []
+    monkeypatch.setattr(scoring, "estimate", estimate)
+    assert writer.score(["ab", "ab"], ["", "a"], draws=2).tokens.tolist() == [2, 1]
+    given, scored, counted = seen[0]
+    assert given == [[0, 0, 0, 0], [1, 1, 0, 0]]
+    assert (scored[0], counted[0]) == ([1, 1, 1, 0], [0, 1, 1, 0])
+
+
 def test_strings_are_split_at_their_prompts():
     codec = tasks.Text(tokenizer="openai-community/gpt2").codec()
     for prompt, scored in [("Hello", " world"), ("Hello ", " world"), ("Hello wor", "ld")]:
@@ -195,6 +208,7 @@ def evaluate_noisy(writer, few_draws, monkeypatch):
     def evaluate(examples, most_draws, seed):
         def noisy(lm, rows, which, streams, strata, count, seed, batch_size):
             drawn.extend(map(tuple, streams.tolist()))
+            assert not rows.given.any()  # A clean BOS would throw off a model without prompts.
             level = (strata + random.uniform(size=len(which))) / count
             return rows.counted.sum(1)[which] * (4 * level + 0.4 * random.normal(size=len(which)))
 
