@@ -25,6 +25,9 @@ SETTINGS = {
     "model.depth": 2,
     "model.heads": 2,
     "model.dropout": 0.1,
+    "model.block": None,  # Every restart traces the step again, and blocks double that.
+    "model.mixing": 0,
+    "method.sflm.posterior_input": False,
     "method.sflm.adapt_after": 0,
     "method.sflm.adapt_every": 4,
     "train.batch_size": 8,

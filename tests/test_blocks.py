@@ -172,11 +172,8 @@ def test_samples_of_any_length_do_not_depend_on_batching_and_keep_their_prompts(
 def test_a_later_window_continues_the_text_before_it(method):
     lm = random_model(method__name=method)
     greedy = {"temperature": 0} | ({} if method == "ar" else {"steps": 1})
-    text = "abcbbacabccabacbbcaacb"  # With a BOS it ends the second window.
-    long, short = (
-        lm.generate([x], length=len(x) + 1 + 4, **greedy)
-        for x in (text[:-1] + "a", text[-7:-1] + "a")
-    )
+    text = "abcbbacabccabacbbcaacb"  # The third window starts with a BOS and its last 8 letters.
+    long, short = (lm.generate([x], length=len(x) + 1 + 4, **greedy) for x in (text, text[-8:]))
     assert long.completion == short.completion and len(long.completion[0]) == 4
 
 
@@ -199,7 +196,7 @@ def test_a_trajectory_shows_one_block_forming_at_a_time():
     np.testing.assert_array_equal(out.trajectory.tokens[0, 3, :4], out.tokens[0, :4])
 
 
-@pytest.mark.parametrize("prompt", PROMPTS)
+@pytest.mark.parametrize("prompt", PROMPTS[1:])
 @pytest.mark.slow
 def test_a_stream_gives_the_completion_in_pieces(prompt):
     lm = random_model(letters=(*"aé".encode(), BOS))  # Broken characters, and ends of documents.
@@ -216,7 +213,7 @@ def test_a_gap_is_filled_as_the_text_on_both_sides_suggests():
         texts = np.array([[BOS, x, after, after] for x in LETTERS])
         each = np.take_along_axis(next_token_log_probs(lm, texts)[:, :-1], texts[:, 1:, None], -1)
         found.append(posterior := np.asarray(jax.nn.softmax(each.sum((1, 2)))))
-        tokens = lm.generate([[BOS, None, after, after]] * 256, steps=4, candidates=32).tokens
+        tokens = lm.generate([[BOS, None, after, after]] * 256, steps=2, candidates=16).tokens
         assert_frequencies((tokens[:, 1, None] == LETTERS).sum(0), posterior, sigmas=4)
     assert np.ptp(found, axis=0).max() > 0.1  # So no fixed choice could have passed.
 

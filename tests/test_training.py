@@ -77,7 +77,11 @@ def assert_learns_two_words(tmp_path, name, **overrides):
         **overrides,
     )
     if name != "text":  # That config chooses its own method.
-        settings = {key: x for key, x in settings.items() if not key.startswith("method.sflm.")}
+        settings = {
+            key: x
+            for key, x in settings.items()
+            if not key.startswith(("method.sflm.", "sample.settle"))
+        }
     lm = sflm_jax.train(name, tmp_path / "run", settings)
     assert lm.generate(["ab", "ABC"], steps=8, temperature=0).text == words
 
