@@ -6,8 +6,7 @@ import numpy as np
 
 from sflm_jax.runtime import sharding
 from sflm_jax.tasks.codec import Template
-from sflm_jax.tokens import FREE
-from sflm_jax.writing import Writer
+from sflm_jax.writing import Writer, end_of_prompt
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # The first bytes of a character spell this.
 
@@ -18,7 +17,7 @@ def pieces(writer: Writer, template: Template, may_retry: bool = True) -> Iterat
     streams, _ = writer.streams(row[None], np.zeros(1, int), None)
     copies = sharding.batch_shards(writer.lm.mesh)
     batch = np.tile(row, (copies, 1))
-    prompt_end = int(((row != FREE) * np.arange(1, len(row) + 1)).max())
+    prompt_end = end_of_prompt(row[None]).item()
     tokens, shown = batch[0], ""
     edges: list[int] = []  # Where each piece of a free text ended.
 

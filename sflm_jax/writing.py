@@ -108,7 +108,7 @@ class Writer:
             which, first = tried[index], None if initial is None else initial[tried[index]]
             tokens, follows = rows[which], _after_gap(rows[which])
             # The blocks after the last given token cannot change the choice.
-            ends = _end_of_prompt(tokens) + self._block
+            ends = end_of_prompt(tokens) + self._block
             tokens[np.arange(rows.shape[1]) >= ends] = self._vocabulary.bos
             numbers = np.stack([places[which], index % count], 1).astype(np.int32)
             for stage in self.stages(tokens, numbers, first):
@@ -149,7 +149,7 @@ class Writer:
         yield Stage(0, window.shape[1], passes, frames)
 
     def _blocks(self, window: Ids, needed: int, keys: Any, initial: Any) -> Iterator[Stage]:
-        lm, size, prompt_ends = self.lm, self._block, _end_of_prompt(window[:, :needed])
+        lm, size, prompt_ends = self.lm, self._block, end_of_prompt(window[:, :needed])
         start, prefix = int((window == FREE).any(0).argmax()) // size * size, None
         if initial is not None:  # It may end inside a block.
             extra = [(0, 0), (0, -needed % size)] + [(0, 0)] * (initial.ndim - 2)
@@ -292,7 +292,7 @@ def _after_gap(rows: Ids) -> Bool[np.ndarray, "b l"]:
     )
 
 
-def _end_of_prompt(rows: Ids) -> Int[np.ndarray, "b 1"]:
+def end_of_prompt(rows: Ids) -> Int[np.ndarray, "b 1"]:
     return ((rows != FREE) * np.arange(1, rows.shape[1] + 1)).max(1, keepdims=True)
 
 

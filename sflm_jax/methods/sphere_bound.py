@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sflm_jax import sphere
+from sflm_jax.vocab.decoding import Logits
 from sflm_jax.vocab.tiles import Head, cross_entropy, matmul
 
 # The model has no drift towards a token from which z could only have come by starting this far
@@ -19,8 +20,6 @@ _FARTHEST_START = jnp.pi - 0.3
 
 # Below this width the drift that `_FARTHEST_START` leaves out would bias the control variate.
 NARROWEST_CONTROL = 16
-
-Logits = Float[Array, "n v"]
 
 
 def drift_error(

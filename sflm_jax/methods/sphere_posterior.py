@@ -1,7 +1,7 @@
 """What a noisy point says of its token by itself, before any context.
 
 The path's log-density given token j is nearly linear in z . e_j, so it folds into a product that
-the head makes anyway. docs/method.md derives it.
+the head makes anyway. docs/text.md gives the slope.
 """
 
 import jax

@@ -240,6 +240,8 @@ def _param_shapes(network: Network) -> Params:
 @functools.cache
 def can_be_guided(network: Network) -> bool:
     """Whether isolating the positions changes its program, as it does wherever `attend` is used."""
+    if network.is_standard:
+        return True
     inputs = (
         network.param_shapes(),
         jnp.zeros((1, network.length, network.input_width)),
@@ -249,7 +251,7 @@ def can_be_guided(network: Network) -> bool:
         str(jax.make_jaxpr(functools.partial(_forward, variant))(*inputs))
         for variant in (network, network.rewired(isolated=True))
     )
-    return network.is_standard or len(set(programs)) > 1
+    return len(set(programs)) > 1
 
 
 def _check_causal(network: Network) -> None:
